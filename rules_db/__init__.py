@@ -1,0 +1,1 @@
+"""The shipped axioms and rules, as `*.rules` text files beside this module."""
