@@ -1,0 +1,170 @@
+"""Arithmetic, logic, activations and casts."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optimizer.errors import LoweringError
+from optimizer.lowering.graph import Node
+from optimizer.lowering.table import lowers
+from optimizer.lowering.tensors import Static, Tensor, cast, dtype_of, is_float, namespace, traced
+
+# Operators that are one function of the same name in NumPy and JAX.
+_FUNCTIONS = {
+    "Abs": "abs",
+    "Acos": "arccos",
+    "Acosh": "arccosh",
+    "Add": "add",
+    "And": "logical_and",
+    "Asin": "arcsin",
+    "Asinh": "arcsinh",
+    "Atan": "arctan",
+    "Atanh": "arctanh",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "invert",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Ceil": "ceil",
+    "Cos": "cos",
+    "Cosh": "cosh",
+    "Equal": "equal",
+    "Exp": "exp",
+    "Floor": "floor",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "IsNaN": "isnan",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "Reciprocal": "reciprocal",
+    "Round": "rint",
+    "Sign": "sign",
+    "Sin": "sin",
+    "Sinh": "sinh",
+    "Sqrt": "sqrt",
+    "Sub": "subtract",
+    "Tan": "tan",
+    "Tanh": "tanh",
+    "Where": "where",
+    "Xor": "logical_xor",
+}
+
+_FOLDS = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
+
+# Each takes the operator's attributes as keywords.
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "Celu": jax.nn.celu,
+    "Elu": jax.nn.elu,
+    "Erf": lax.erf,
+    "Gelu": lambda x, approximate: jax.nn.gelu(x, approximate == "tanh"),
+    "HardSigmoid": lambda x, alpha, beta: jnp.clip(alpha * x + beta, 0, 1),
+    "HardSwish": jax.nn.hard_swish,
+    "LeakyRelu": lambda x, alpha: jax.nn.leaky_relu(x, alpha),
+    "Mish": jax.nn.mish,
+    "Relu": jax.nn.relu,
+    "Selu": lambda x, alpha, gamma: gamma * jax.nn.elu(x, alpha),
+    "Sigmoid": jax.nn.sigmoid,
+    "Softplus": jax.nn.softplus,
+    "Softsign": jax.nn.soft_sign,
+    "Swish": lambda x, alpha: x * jax.nn.sigmoid(alpha * x),
+    "ThresholdedRelu": lambda x, alpha: jnp.where(x > alpha, x, 0),
+}
+
+
+@lowers(*_FUNCTIONS)
+def function(node: Node, *xs: Tensor) -> Tensor:
+    y: Tensor = getattr(namespace(*xs), _FUNCTIONS[node.op])(*xs)
+    return y
+
+
+@lowers(*_FOLDS)
+def fold(node: Node, *xs: Tensor) -> Tensor:
+    return functools.reduce(getattr(namespace(*xs), _FOLDS[node.op]), xs)
+
+
+@lowers(*_ACTIVATIONS)
+def activation(node: Node, x: Tensor) -> Tensor:
+    return _ACTIVATIONS[node.op](traced(x), **node.attrs)
+
+
+@lowers("Mean")
+def mean(node: Node, *xs: Tensor) -> Tensor:
+    return cast(functools.reduce(namespace(*xs).add, xs) / len(xs), xs[0].dtype)
+
+
+@lowers("Div")
+def divide(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    if is_float(a):
+        return a / b
+    # ONNX rounds towards zero, and // rounds down.
+    return (a - namespace(a, b).fmod(a, b)) // b
+
+
+@lowers("Mod")
+def modulo(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    xp = namespace(a, b)
+    return xp.fmod(a, b) if node.attrs["fmod"] else xp.mod(a, b)
+
+
+@lowers("Pow", literal=(1,))
+def power(node: Node, x: Tensor, exponent: Tensor) -> Tensor:
+    if isinstance(x, jax.Array) and isinstance(exponent, np.ndarray):
+        if exponent.size == 1 and exponent.ndim <= x.ndim and abs(exponent.item()) < 2**31:
+            value = exponent.item()
+            return cast(x ** (int(value) if value == int(value) else float(value)), x.dtype)
+        exponent = traced(exponent)
+    return cast(x**exponent, x.dtype)
+
+
+@lowers("PRelu")
+def parametric_relu(node: Node, x: Tensor, slope: Tensor) -> Tensor:
+    return namespace(x, slope).where(x < 0, slope * x, x)
+
+
+@lowers("Clip")
+def clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    xp = namespace(x, low, high)
+    if node.opset < 11:
+        return cast(xp.clip(x, node.attrs["min"], node.attrs["max"]), x.dtype)
+    if low is not None:
+        x = xp.maximum(x, low.reshape(()))
+    return x if high is None else xp.minimum(x, high.reshape(()))
+
+
+@lowers("IsInf")
+def is_infinite(node: Node, x: Tensor) -> Tensor:
+    positive, negative = bool(node.attrs["detect_positive"]), bool(node.attrs["detect_negative"])
+    xp = namespace(x)
+    return xp.isinf(x) & xp.where(x > 0, positive, negative)
+
+
+@lowers("Cast")
+def cast_to(node: Node, x: Tensor) -> Tensor:
+    return cast(x, dtype_of(node.attrs["to"]))
+
+
+@lowers("CastLike", shape_only=(1,))
+def cast_like(node: Node, x: Tensor, like: Tensor) -> Tensor:
+    return cast(x, like.dtype)
+
+
+@lowers("Identity")
+def identity(node: Node, x: Tensor) -> Tensor:
+    return x
+
+
+@lowers("Dropout", static=(1, 2))
+def dropout(
+    node: Node, x: Tensor, ratio: Static | None = None, training: Static | None = None
+) -> list[Tensor]:
+    if training is not None and training.item() and (ratio is None or ratio.item()):
+        raise LoweringError("it is random in training mode")
+    return [x, namespace(x).ones(x.shape, x.dtype if node.opset < 10 else bool)]

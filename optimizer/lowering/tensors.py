@@ -1,0 +1,83 @@
+"""The two kinds of tensor: NumPy arrays, known while tracing, and JAX arrays, known at run time."""
+
+import typing
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+import onnx
+
+from optimizer.errors import LoweringError
+
+Static: TypeAlias = npt.NDArray[Any]
+Tensor: TypeAlias = Static | jax.Array
+
+_FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+_DTYPES = _FLOATS | _INTEGERS | {np.dtype(bool)}
+
+
+class Namespace(Protocol):
+    """The array functions that `numpy` and `jax.numpy` share."""
+
+    def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
+
+
+def is_tensor(value: object) -> bool:
+    """Whether lowerings accept the value. They refuse sequences, strings or 8-bit floats."""
+    return isinstance(value, np.ndarray | jax.Array) and value.dtype in _DTYPES
+
+
+def is_float(x: Tensor) -> bool:
+    return x.dtype in _FLOATS
+
+
+def namespace(*tensors: Tensor | None) -> Namespace:
+    """`numpy` if all the tensors are known while tracing, else `jax.numpy`."""
+    return typing.cast(Namespace, jnp if any(isinstance(x, jax.Array) for x in tensors) else np)
+
+
+def traced(x: Tensor) -> jax.Array:
+    """The tensor as a JAX array.
+
+    Without 64-bit types JAX wraps large integers around. Models use them to mean "no limit", so
+    they saturate here instead.
+    """
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(x.dtype)
+        if narrow != x.dtype:
+            x = np.clip(x, np.iinfo(narrow).min, np.iinfo(narrow).max).astype(narrow)
+    return jnp.asarray(x)
+
+
+def cast(x: Tensor, dtype: npt.DTypeLike) -> Tensor:
+    """`x` as `dtype`, or as the type that stands in for it when JAX has no 64-bit types."""
+    if isinstance(x, jax.Array):
+        return x.astype(jax.dtypes.canonicalize_dtype(dtype))
+    return np.asarray(x).astype(dtype, copy=False)
+
+
+def widen(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, in which sums and squares do not overflow. Others as they are."""
+    return cast(x, np.float32) if is_float(x) and x.dtype.itemsize < 4 else x
+
+
+def dtype_of(element_type: int) -> np.dtype[Any]:
+    """The NumPy type for an ONNX element type."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    if dtype not in _DTYPES:
+        name = onnx.TensorProto.DataType.Name(element_type)
+        raise LoweringError(f"element type {name} is not supported")
+    return dtype
+
+
+def integers(x: Static) -> list[int]:
+    return [int(item) for item in x.reshape(-1)]
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """The vector, shaped to broadcast along one axis of a tensor of the given rank."""
+    return vector.reshape((-1,) + (1,) * (rank - 1 - axis % rank))

@@ -1,0 +1,145 @@
+"""Convolution and pooling, in any number of spatial dimensions."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optimizer.lowering.graph import Node
+from optimizer.lowering.table import lowers
+from optimizer.lowering.tensors import Static, Tensor, along, is_float
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How a window slides along one spatial axis."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def positions(self, ceil_mode: bool) -> int:
+        room = self.before + self.size + self.after - self.reach
+        if not ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        # A window may hang over the end, but may not start in the padding there.
+        return count - ((count - 1) * self.stride >= self.before + self.size)
+
+    def padding(self, ceil_mode: bool) -> tuple[int, int]:
+        """The padding that gives the right number of windows when their count is rounded down."""
+        needed = (self.positions(ceil_mode) - 1) * self.stride + self.reach
+        return self.before, max(needed - self.before - self.size, 0) if ceil_mode else self.after
+
+    def counts(self, ceil_mode: bool, include_padding: bool) -> Static:
+        """How many elements each window averages."""
+        starts = np.arange(self.positions(ceil_mode)) * self.stride - self.before
+        taps = starts[:, None] + np.arange(self.kernel) * self.dilation
+        low, high = (-self.before, self.size + self.after) if include_padding else (0, self.size)
+        return np.asarray(((taps >= low) & (taps < high)).sum(axis=1))
+
+
+def _axes(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[_Axis]:
+    rank, auto_pad = len(sizes), node.attrs["auto_pad"]
+    strides = node.attrs.get("strides") or [1] * rank
+    dilations = node.attrs.get("dilations") or [1] * rank
+    pads = node.attrs.get("pads") if auto_pad != "VALID" else None
+    axes = []
+    for i, size in enumerate(sizes):
+        before, after = (pads[i], pads[rank + i]) if pads else (0, 0)
+        if auto_pad.startswith("SAME"):
+            last_start = (size - 1) // strides[i] * strides[i]
+            total = max(last_start + (kernel[i] - 1) * dilations[i] + 1 - size, 0)
+            before = _leading_half(total, auto_pad)
+            after = total - before
+        axes.append(_Axis(size, kernel[i], strides[i], dilations[i], before, after))
+    return axes
+
+
+def _leading_half(total: int, auto_pad: str) -> int:
+    return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+
+
+@lowers("Conv")
+def conv(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    axes = _axes(node, x.shape[2:], w.shape[2:])
+    y = lax.conv_general_dilated(
+        jnp.asarray(x),
+        jnp.asarray(w),
+        window_strides=[axis.stride for axis in axes],
+        padding=[(axis.before, axis.after) for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
+        feature_group_count=node.attrs["group"],
+    )
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@lowers("ConvTranspose")
+def conv_transpose(node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    groups, kernel, auto_pad = node.attrs["group"], w.shape[2:], node.attrs["auto_pad"]
+    axes = _axes(node, x.shape[2:], kernel)
+    extras = node.attrs.get("output_padding") or [0] * len(axes)
+    wanted = node.attrs.get("output_shape", [])[-len(axes) :]
+    padding = []
+    for i, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
+        before, after = axis.before, axis.after
+        if wanted or auto_pad.startswith("SAME"):
+            full = (axis.size - 1) * axis.stride + axis.reach + extra
+            total = full - wanted[i] if wanted else max(full - axis.size * axis.stride, 0)
+            before = _leading_half(max(total, 0), auto_pad)
+            after = total - before
+        padding.append((axis.reach - 1 - before, axis.reach - 1 - after + extra))
+    # The same sum as a convolution of the spread-out input with the mirrored kernel, whose input
+    # and output channels swap places within each group.
+    w = w.reshape(groups, -1, w.shape[1], *kernel).swapaxes(1, 2)
+    y = lax.conv_general_dilated(
+        jnp.asarray(x),
+        jnp.flip(w.reshape(-1, *w.shape[2:]), tuple(range(2, x.ndim))),
+        window_strides=[1] * len(axes),
+        padding=padding,
+        lhs_dilation=[axis.stride for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
+        feature_group_count=groups,
+    )
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@lowers("MaxPool", "AveragePool")
+def pool(node: Node, x: Tensor) -> Tensor:
+    axes = _axes(node, x.shape[2:], node.attrs["kernel_shape"])
+    ceil_mode = bool(node.attrs.get("ceil_mode"))
+    slide: Callable[..., Tensor] = functools.partial(
+        lax.reduce_window,
+        window_dimensions=(1, 1, *(axis.kernel for axis in axes)),
+        window_strides=(1, 1, *(axis.stride for axis in axes)),
+        padding=((0, 0), (0, 0), *(axis.padding(ceil_mode) for axis in axes)),
+        window_dilation=(1, 1, *(axis.dilation for axis in axes)),
+    )
+    if node.op == "MaxPool":
+        lowest = -np.inf if is_float(x) else np.iinfo(x.dtype).min
+        return slide(x, np.array(lowest, x.dtype), lax.max)
+    counts = [axis.counts(ceil_mode, node.attrs["count_include_pad"]) for axis in axes]
+    divisor: Static = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
+    if np.unique(divisor).size == 1:
+        divisor = divisor.flat[0]
+    return slide(x, np.zeros((), x.dtype), lax.add) / divisor
+
+
+@lowers("GlobalAveragePool")
+def global_average_pool(node: Node, x: Tensor) -> Tensor:
+    return jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@lowers("GlobalMaxPool")
+def global_max_pool(node: Node, x: Tensor) -> Tensor:
+    return jnp.max(x, tuple(range(2, x.ndim)), keepdims=True)
