@@ -1,0 +1,82 @@
+"""Operators that compute each element from the operands' elements at the same place."""
+
+from typing import Any
+
+import numpy as np
+
+from rulegen.conditions import all_of
+from rulegen.elements import Algebra, Element, Index, Operand
+from rulegen.numbers import Array, Numbers
+from rulegen.ops.base import Attr, Op, Typed, operator
+from rulegen.shapes import Shape, broadcast
+
+UNARY = ("relu", "neg", "abs", "recip", "sqrt", "exp", "tanh", "sigmoid", "isnan")
+"""`relu(x)` is short for `map("relu", x)`."""
+BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "plus")
+"""`add(a, b)` is short for `zip("add", a, b)`. `plus` adds too, but is written as ONNX Sum."""
+
+
+@operator
+class Scalar(Op):
+    name, attrs, arity = "scalar", (Attr.REAL,), 0
+
+    def shape(self, value: float) -> Typed:
+        return Shape.of(()), True
+
+    def element(self, e: Algebra, i: Index, out: Shape, value: float) -> Element:
+        return e.number(value)
+
+    def evaluate(self, n: Numbers, value: float) -> Array:
+        return n.constant(value)
+
+
+@operator
+class Map(Op):
+    name, attrs = "map", (Attr.FUNCTION,)
+
+    def shape(self, f: str, x: Shape) -> Typed:
+        return x, True
+
+    def element(self, e: Algebra, i: Index, out: Shape, f: str, x: Operand) -> Element:
+        return e.call(f, x.at(i))
+
+    def evaluate(self, n: Numbers, f: str, x: Array) -> Array:
+        return n.call(f, x)
+
+    def dtype(self, attrs: tuple[Any, ...], operands: tuple[str, ...]) -> str | None:
+        return "bool" if attrs[0] == "isnan" else operands[0]
+
+
+@operator
+class Zip(Op):
+    name, attrs, arity = "zip", (Attr.FUNCTION,), 2
+
+    def shape(self, f: str, a: Shape, b: Shape) -> Typed:
+        return broadcast(a, b)
+
+    def element(self, e: Algebra, i: Index, out: Shape, f: str, a: Operand, b: Operand) -> Element:
+        return e.call(f, a.broadcast_at(i, out), b.broadcast_at(i, out))
+
+    def evaluate(self, n: Numbers, f: str, a: Array, b: Array) -> Array:
+        return n.call(f, a, b)
+
+
+@operator
+class Where(Op):
+    """`a` where `c` is not zero, else `b`."""
+
+    name, arity = "where", 3
+
+    def shape(self, c: Shape, a: Shape, b: Shape) -> Typed:
+        branches, first = broadcast(a, b)
+        result, second = broadcast(c, branches)
+        return result, all_of((first, second))
+
+    def element(self, e: Algebra, i: Index, out: Shape, *operands: Operand) -> Element:
+        return e.call("#where", *(x.broadcast_at(i, out) for x in operands))
+
+    def evaluate(self, n: Numbers, c: Array, a: Array, b: Array) -> Array:
+        return np.where(c != 0, a, b)
+
+    def dtype(self, attrs: tuple[Any, ...], operands: tuple[str, ...]) -> str | None:
+        return super().dtype(attrs, operands[1:])

@@ -1,0 +1,1 @@
+"""Equality saturation: the e-graph, matching, and the loop that applies rules."""

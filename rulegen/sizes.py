@@ -1,0 +1,212 @@
+"""Integer expressions over symbols: sizes, indices and offsets.
+
+A `Size` is an `int` or a polynomial in normal form, so `==` compares spellings. Two sizes that
+compare equal are equal for every value of their symbols; the converse is the solver's business.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+
+class Atom(str):
+    """A symbol, or a function of sizes that polynomials cannot express. Its text identifies it."""
+
+    function: str = ""
+    args: tuple[Size, ...] = ()
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+class Poly:
+    """A polynomial with integer coefficients that is not a constant."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        self._hash = hash(terms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Poly, (self.terms,)  # String hashes differ between processes.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self.terms == other.terms
+
+    def __add__(self, other: Size) -> Size:
+        return from_terms((*self.terms, *terms_of(other)))
+
+    def __mul__(self, other: Size) -> Size:
+        return from_terms(
+            (tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __repr__(self) -> str:
+        parts = ("*".join(m if c == 1 and m else (str(c), *m)) for m, c in self.terms)
+        return " + ".join(parts)
+
+
+Size: TypeAlias = int | Poly
+
+
+def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(size, Poly):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    total: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    kept = tuple(sorted(term for term in total.items() if term[1]))
+    if not kept:
+        return 0
+    return kept[0][1] if len(kept) == 1 and not kept[0][0] else Poly(kept)
+
+
+def symbol(name: str) -> Poly:
+    return Poly((((Atom(name),), 1),))
+
+
+def _call(function: str, *args: Size) -> Poly:
+    atom = Atom(f"{function}({', '.join(map(repr, args))})")
+    atom.function, atom.args = function, args
+    return Poly((((atom,), 1),))
+
+
+def as_atom(size: Size) -> Atom | None:
+    """The atom, if the size is nothing else."""
+    if isinstance(size, Poly) and len(size.terms) == 1:
+        monomial, coefficient = size.terms[0]
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return from_terms(term for size in sizes for term in terms_of(size))
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """`size / divisor` if the spelling shows that it leaves no remainder."""
+    if size == divisor:
+        return 1 if divisor != 0 else None
+    if len(terms_of(divisor)) != 1:
+        return None
+    ((factors, scale),) = terms_of(divisor)
+    quotient = []
+    for monomial, coefficient in terms_of(size):
+        rest = list(monomial)
+        for atom in factors:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if coefficient % scale:
+            return None
+        quotient.append((tuple(rest), coefficient // scale))
+    return from_terms(quotient)
+
+
+def floor_div(size: Size, divisor: Size) -> Size:
+    """Division that rounds down. It means nothing unless the divisor is positive."""
+    if isinstance(divisor, Poly):
+        return _call("div", size, divisor)
+    if divisor <= 0:
+        return 0
+    whole = from_terms((m, c // divisor) for m, c in terms_of(size) if not m or c % divisor == 0)
+    rest = size - whole * divisor
+    return whole + (0 if isinstance(rest, int) else _call("div", rest, divisor))
+
+
+def remainder(size: Size, divisor: Size) -> Size:
+    return size - divisor * floor_div(size, divisor)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if isinstance(gap := a - b, int):
+        return a if gap >= 0 else b
+    return _call("max", *sorted((a, b), key=repr))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if isinstance(gap := a - b, int):
+        return b if gap >= 0 else a
+    return _call("min", *sorted((a, b), key=repr))
+
+
+def unless_one(size: Size, usual: Size, instead: Size) -> Size:
+    """`instead` where `size` is 1, else `usual`: the choice that broadcasting makes."""
+    if isinstance(size, int):
+        return instead if size == 1 else usual
+    return usual if usual == instead else _call("unless_one", size, usual, instead)
+
+
+_FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "div": floor_div,
+    "max": maximum,
+    "min": minimum,
+    "unless_one": unless_one,
+}
+
+
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    """Replace symbols by the sizes given for them."""
+    if isinstance(size, int):
+        return size
+
+    def replace(atom: Atom) -> Size:
+        if atom.function:
+            return _FUNCTIONS[atom.function](*(substitute(arg, values) for arg in atom.args))
+        found = values.get(atom)
+        return Poly((((atom,), 1),)) if found is None else found
+
+    return total(product(map(replace, m)) * c for m, c in size.terms)
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    """The value of a size. Every symbol in it needs a value."""
+    if isinstance(size, int):
+        return size
+
+    def value(atom: Atom) -> Any:
+        if atom.function:
+            return _FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
+        return values[atom]
+
+    return sum(c * math.prod(map(value, m)) for m, c in size.terms)
+
+
+def symbols_in(size: Size) -> Iterator[str]:
+    for monomial, _ in terms_of(size):
+        for atom in monomial:
+            if atom.function:
+                for arg in atom.args:
+                    yield from symbols_in(arg)
+            else:
+                yield str(atom)

@@ -1,0 +1,76 @@
+"""Proving one case of a rule from axioms, with the operators left uninterpreted.
+
+An e-graph finds the instances of the axioms that might help, with Z3 deciding each instance's
+guards under the rule's hypotheses. Z3 then derives the rule from those equations alone, and its
+unsatisfiable core names the axioms used.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from rulegen.evaluation import REACH, attributes_of
+from rulegen.rewriting.egraph import EGraph, Step
+from rulegen.rewriting.saturate import Limits, RuleSet, saturate
+from rulegen.rules import Rule
+from rulegen.shapes import Invalid
+from rulegen.terms import Name, Term
+from rulegen.verify.cases import Case, reach_of
+from rulegen.verify.solver import Solver, nary
+from rulegen.verify.verdicts import NotProved
+
+_SEARCH = Limits(rounds=4, nodes=80, uses_per_rule=20)
+
+
+@functools.lru_cache(maxsize=32)
+def _usable(axioms: tuple[Rule, ...], reach: int | None) -> RuleSet:
+    """The axioms, each held to its scope. One that names an axis without a slot is left out."""
+    return RuleSet(
+        replace(axiom, guards=(*axiom.guards, *(axiom.scope or ())))
+        for axiom in axioms
+        if reach is None or reach_of(axiom) <= reach
+    )
+
+
+def derive(rule: Rule, case: Case, solver: Solver, axioms: tuple[Rule, ...]) -> set[str]:
+    """The names of the axioms from which the case follows."""
+    reach = case.env.get(REACH)
+    graph = EGraph(solver.entails, {} if reach is None else {REACH: reach})
+
+    def add(term: Term) -> int:
+        if isinstance(term, Name):
+            return graph.leaf(term.name, case.env[term.name])
+        attrs = attributes_of(term, case.env) + ("float32",) * (term.op.name == "scalar")
+        return graph.add(term.op, attrs, tuple(map(add, term.args)))
+
+    try:
+        goals = [(add(a), add(b)) for a, b in zip(rule.left, rule.right, strict=True)]
+    except Invalid:
+        raise NotProved("the right side may not be valid") from None
+
+    def joined() -> bool:
+        return all(graph.find(a) == graph.find(b) for a, b in goals)
+
+    if saturate(graph, _usable(axioms, reach), _SEARCH, joined) != "goal":
+        raise NotProved("it does not follow from the axioms")
+    return _core(graph, graph.explain(goals), goals)
+
+
+def _core(graph: EGraph, steps: list[Step], goals: list[tuple[int, int]]) -> set[str]:
+    solver = Solver()
+    solver.send("(declare-sort Tensor 0)")
+
+    @functools.cache
+    def text(term: int) -> str:
+        op, attrs, args = graph.nodes[term]
+        name = solver.declare((op.name, attrs), f"({' '.join(['Tensor'] * len(args))}) Tensor")
+        return f"({name} {' '.join(map(text, args))})" if args else name
+
+    for number, step in enumerate(steps):
+        solver.send(f"(assert (! (= {text(step.left)} {text(step.right)}) :named s{number}))")
+    differ = nary("or", [f"(distinct {text(a)} {text(b)})" for a, b in goals], "false")
+    if solver.ask(f"(assert {differ})(check-sat)") != "unsat":
+        raise NotProved("it does not follow from the axioms")
+    core = solver.ask("(get-unsat-core)").strip("()").split()
+    return {steps[int(name[1:])].rule.name for name in core}

@@ -1,0 +1,53 @@
+"""Proving rules in worker processes, so that a solver that hangs can be killed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rulegen.conditions import Condition
+from rulegen.evaluation import Env
+from rulegen.rules import Rule
+from rulegen.verify.verdicts import Proved, Unknown, Verdict
+from rulegen.workers import Pool, WorkerLost
+
+TIMEOUT = 120.0
+"""Seconds for one rule. It is a backstop: the solver's work budget normally ends a query first."""
+
+
+def decide(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Verdict:
+    """`prover.decide`, as a function that can be sent to a worker without importing Z3 here."""
+    from rulegen.verify import prover
+
+    return prover.decide(rule, axioms)
+
+
+def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:
+    from rulegen.verify import prover
+
+    return prover.holds_for_match(rule, env, assumed)
+
+
+def verify(
+    rules: Sequence[Rule], pool: Pool, library: Sequence[Rule] = (), timeout: float = TIMEOUT
+) -> Iterator[Verdict]:
+    """A verdict for each rule, from nothing. Those proved from the definitions come first.
+
+    The others may use them as axioms, and may use those of `library` that they name, which are
+    proved again for the purpose. Since axioms rest on definitions alone, no proof is circular.
+    """
+    own = {rule.name for rule in rules}
+    cited = {name for rule in rules for name in rule.by or ()} - own
+    borrowed = [rule for rule in library if rule.name in cited]
+    axioms: list[Rule] = []
+
+    def run(batch: Sequence[Rule], basis: Sequence[Rule]) -> Iterator[Verdict]:
+        calls = [(r, tuple(a for a in basis if a.name in (r.by or ()))) for r in batch]
+        for rule, result in zip(batch, pool.map(decide, calls, timeout), strict=True):
+            yield Unknown(rule, str(result)) if isinstance(result, WorkerLost) else result
+
+    for verdict in run([*(rule for rule in rules if not rule.by), *borrowed], ()):
+        if isinstance(verdict, Proved):
+            axioms.append(verdict.rule)
+        if verdict.rule.name in own:
+            yield verdict
+    yield from run([rule for rule in rules if rule.by], axioms)

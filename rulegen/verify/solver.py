@@ -1,0 +1,97 @@
+"""The Z3 session, and how sizes and conditions are written for it."""
+
+from __future__ import annotations
+
+import z3
+
+from rulegen.conditions import Condition, Sign
+from rulegen.sizes import Atom, Size, terms_of
+from rulegen.verify.verdicts import NotProved
+
+WORK_LIMIT = 3_000_000
+"""Z3's own count of work for one query. Unlike a timeout, it gives the same verdict under load."""
+
+
+def nary(function: str, parts: list[str], empty: str) -> str:
+    return f"({function} {' '.join(parts)})" if len(parts) > 1 else parts[0] if parts else empty
+
+
+class Solver:
+    """Talks SMT-LIB text, which is far quicker than building terms through Z3's Python layer."""
+
+    def __init__(self, hypotheses: Condition = True) -> None:
+        self._context = z3.Context()
+        self._pending = [
+            "(set-option :produce-unsat-cores true)",
+            f"(set-option :rlimit {WORK_LIMIT})",
+        ]
+        self._names: dict[tuple[object, str], str] = {}
+        self._entailed: dict[Condition, bool] = {}
+        self.send(f"(assert {self.condition(hypotheses)})")
+
+    def send(self, command: str) -> None:
+        self._pending.append(command)
+
+    def ask(self, command: str) -> str:
+        text, self._pending = "\n".join((*self._pending, command)), []
+        return str(z3.Z3_eval_smtlib2_string(self._context.ref(), text)).strip()
+
+    def declare(self, key: object, signature: str) -> str:
+        """The name of a function, such as one with the signature `(Int Int) Real`."""
+        if (name := self._names.get((key, signature))) is None:
+            name = self._names[key, signature] = f"n{len(self._names)}"
+            self.send(f"(declare-fun {name} {signature})")
+        return name
+
+    def check(self, *assertions: str) -> str:
+        """`sat`, `unsat` or `unknown`, for these together with the hypotheses."""
+        asserts = "".join(f"(assert {assertion})" for assertion in assertions)
+        try:
+            return self.ask(f"(push){asserts}(check-sat)(pop)")
+        except z3.Z3Exception as error:
+            if "resource limit" in str(error) or "canceled" in str(error):
+                raise NotProved("the solver ran out of its work budget") from None
+            raise
+
+    def entails(self, condition: Condition) -> bool:
+        if condition is True:
+            return True
+        if condition not in self._entailed:
+            self._entailed[condition] = self.check(f"(not {self.condition(condition)})") == "unsat"
+        return self._entailed[condition]
+
+    def size(self, size: Size) -> str:
+        products = [
+            nary("*", [*([] if c == 1 else [str(c) if c > 0 else f"(- {-c})"]), *atoms], "1")
+            for monomial, c in terms_of(size)
+            for atoms in [list(map(self._atom, monomial))]
+        ]
+        return nary("+", products, "0")
+
+    def _atom(self, atom: Atom) -> str:
+        if not atom.function:
+            return self.declare(str(atom), "() Int")
+        if (name := self._names.get((atom, "defined"))) is None:
+            a, b, *rest = map(self.size, atom.args)
+            body = {
+                "div": f"(div {a} {b})",
+                "max": f"(ite (< {a} {b}) {b} {a})",
+                "min": f"(ite (< {a} {b}) {a} {b})",
+                "unless_one": f"(ite (= {a} 1) {' '.join(rest)} {b})",
+            }[atom.function]
+            name = self.define((atom, "defined"), "Int", body)
+        return name
+
+    def define(self, key: tuple[object, str], sort: str, body: str) -> str:
+        name = self._names[key] = f"n{len(self._names)}"
+        self.send(f"(define-fun {name} () {sort} {body})")
+        return name
+
+    def condition(self, condition: Condition) -> str:
+        if isinstance(condition, bool):
+            return str(condition).lower()
+        if isinstance(condition, Sign):
+            relation = {">=": ">=", "==": "=", "!=": "distinct"}[condition.relation]
+            return f"({relation} {self.size(condition.size)} 0)"
+        parts = list(map(self.condition, condition.parts))
+        return nary("and" if condition.every else "or", parts, "")

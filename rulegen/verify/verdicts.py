@@ -1,0 +1,50 @@
+"""The four outcomes of trying to prove a rule."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from rulegen.rules import Rule
+
+
+@dataclass(frozen=True)
+class Proved:
+    rule: Rule
+    """The rule with the kind, scope and axioms that the proof established."""
+
+    def __str__(self) -> str:
+        rule = self.rule
+        by = ", ".join(rule.by or ()) or "definitions"
+        return f"proved   {rule.name}  [{rule.kind}; scope {rule.scope_text}; by {by}]"
+
+
+@dataclass(frozen=True)
+class Refuted:
+    rule: Rule
+    counterexample: str
+
+    def __str__(self) -> str:
+        return f"refuted  {self.rule.name}\n{self.counterexample}"
+
+
+@dataclass(frozen=True)
+class Vacuous:
+    rule: Rule
+
+    def __str__(self) -> str:
+        return f"vacuous  {self.rule.name}: no tensors make its left side valid and its guards true"
+
+
+@dataclass(frozen=True)
+class Unknown:
+    rule: Rule
+    reason: str
+
+    def __str__(self) -> str:
+        return f"unknown  {self.rule.name}: {self.reason}"
+
+
+Verdict: TypeAlias = Proved | Refuted | Vacuous | Unknown
+
+
+class NotProved(Exception):
+    """A proof attempt failed. That says nothing about whether the rule is true."""
