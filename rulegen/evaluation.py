@@ -31,8 +31,8 @@ def value_of(expr: Expr, env: Env) -> Any:
         return env[expr.name]
     args = [value_of(arg, env) for arg in expr.args]
     try:
-        if expr.function == "dim":
-            _check_axis(args[1], env)
+        if expr.function in ("dim", "same_but"):
+            _check_axis(args[-1], env)
         return functions.ALL[expr.function](*args)
     except (TypeError, AttributeError, IndexError, ValueError) as error:
         raise RuleError(f"{expr}: wrong number or kind of arguments") from error

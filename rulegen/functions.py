@@ -9,7 +9,7 @@ from typing import Any
 from rulegen import conditions, sizes, winograd
 from rulegen.conditions import Condition, all_of, any_of
 from rulegen.ops.layout import Sizes, padded, reshape_groups, trimmed
-from rulegen.shapes import Invalid, NeedsScope, SymbolicAxis, same_shape
+from rulegen.shapes import Invalid, NeedsScope, SymbolicAxis, covers, same_shape
 from rulegen.sizes import Poly, Size
 from rulegen.tensors import Tensor
 
@@ -76,6 +76,20 @@ def _put(items: Sizes, at: Any, value: Any) -> Sizes:
     return (*items[:position], _size(value), *items[position + 1 :])
 
 
+def _splice(items: Sizes, at: Any, values: Sizes) -> Sizes:
+    position = _position(items, at)
+    return (*items[:position], *values, *items[position + 1 :])
+
+
+def _move(old: Any, new: Any) -> Perm:
+    """The permutation that takes one axis to another place and keeps the order of the rest."""
+    if max(_number(old), _number(new)) >= 0:
+        raise Invalid("an axis counts from the right, so it is negative")
+    axes = [axis for axis in range(min(old, new), 0) if axis != old]
+    axes.insert(len(axes) + 1 + new, old)
+    return trimmed(tuple(axes))
+
+
 def _source(perm: Perm, axis: int) -> int:
     return perm[axis] if -_number(axis) <= len(perm) else axis
 
@@ -115,6 +129,24 @@ def _block_order(perm: Perm, old: Sizes, new: Sizes) -> Perm:
     return trimmed(tuple(a - len(old) for axis in padded(perm, len(new)) for a in runs[axis]))
 
 
+def _regrouped(part: Sizes, old: Sizes, new: Sizes) -> Sizes:
+    """The shape that broadcasts against `new` as `part` does against `old`."""
+    part = (1,) * (len(old) - len(part)) + part
+    found: list[Size] = [1] * len(new)
+    for old_axes, new_axes in reshape_groups(old, new):
+        if any(part[axis] != 1 for axis in old_axes):
+            if any(part[axis] != old[axis] for axis in old_axes):
+                raise Invalid(f"{list(part)} varies along only some of the axes that merge")
+            found[new_axes.start : new_axes.stop] = new[new_axes.start : new_axes.stop]
+    return tuple(found) if any(size != 1 for size in found) else ()
+
+
+def _quotient(size: Size, divisor: Size) -> Size:
+    if (found := sizes.exact_quotient(size, divisor)) is None:
+        raise Invalid(f"{size} may not be a multiple of {divisor}")
+    return found
+
+
 def _keeps_order(perm: Perm, dims: Sizes) -> bool:
     wide = [axis for axis in padded(perm, len(dims)) if dims[axis] != 1]
     return wide == sorted(wide)
@@ -126,6 +158,11 @@ def _rank(x: Tensor) -> Size:
 
 def _dim(x: Tensor, axis: int) -> Size:
     return x.shape.dim(axis)
+
+
+def _same_but(a: Tensor, b: Tensor, axis: int) -> Condition:
+    """The two can be joined along the axis."""
+    return all_of((a.shape.has(axis), same_shape(a.shape, b.shape, but=axis)))
 
 
 def _shape(x: Tensor) -> Sizes:
@@ -157,6 +194,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "dim": _dim,
     "shape": _shape,
     "same_shape": lambda a, b: same_shape(a.shape, b.shape),
+    "same_but": _same_but,
+    "covers": lambda a, b: covers(a.shape, b.shape),
+    "axes": lambda x: tuple(range(-len(_shape(x)), 0)),
+    "range": lambda start, stop: tuple(range(_number(start), _number(stop))),
+    "reversed": lambda items: items[::-1],
+    "splice": _splice,
+    "move": _move,
     "len": lambda items: len(items),
     "item": lambda items, at: items[_position(items, at)],
     "put": _put,
@@ -166,6 +210,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "repeat": lambda value, count: (_size(value),) * _number(count),
     "product": lambda items: sizes.product(items),
     "plus_each": lambda a, b: tuple(map(operator.add, a, b)),
+    "pick": lambda items, places: tuple(items[_position(items, at)] for at in places),
+    "argsort": lambda items: tuple(sorted(range(len(items)), key=lambda at: _number(items[at]))),
     "source": _source,
     "inverse": _inverse,
     "compose": _compose,
@@ -180,6 +226,8 @@ INSPECTING: dict[str, Callable[..., Any]] = {
     "same_axis": _same_axis,
     "block_order": _block_order,
     "keeps_order": _keeps_order,
+    "regrouped": _regrouped,
+    "quotient": _quotient,
 }
 """These look at how sizes are spelt, so a proof that uses one covers only the shapes it names."""
 

@@ -72,6 +72,12 @@ def same_shape(a: Shape, b: Shape, but: int | None = None) -> Condition:
     return all_of((equal(a.rank, b.rank), *dims))
 
 
+def covers(a: Shape, b: Shape) -> Condition:
+    """Broadcasting `b` against `a` leaves the shape of `a`."""
+    dims = (any_of((equal(b.dim(k), a.dim(k)), equal(b.dim(k), 1))) for k in axes_of(a, b))
+    return all_of((at_most(b.rank, a.rank), *dims))
+
+
 def broadcast(a: Shape, b: Shape) -> tuple[Shape, Condition]:
     pairs = [(a.dim(axis), b.dim(axis)) for axis in axes_of(a, b)]
     dims = tuple(m if n == 1 else unless_one(m, m, n) for m, n in pairs)

@@ -6,6 +6,7 @@ compare equal are equal for every value of their symbols; the converse is the so
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -40,9 +41,11 @@ class Poly:
         return isinstance(other, Poly) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
-        return from_terms((*self.terms, *terms_of(other)))
+        return self if other == 0 else from_terms((*self.terms, *terms_of(other)))
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other:
+            return self if other == 1 else Poly(tuple((m, c * other) for m, c in self.terms))
         return from_terms(
             (tuple(sorted(m + n)), a * b) for m, a in self.terms for n, b in terms_of(other)
         )
@@ -117,11 +120,12 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor` if the spelling shows that it leaves no remainder."""
     if size == divisor:
         return 1 if divisor != 0 else None
-    if len(terms_of(divisor)) != 1:
+    if divisor == 0:
         return None
-    ((factors, scale),) = terms_of(divisor)
-    quotient = []
-    for monomial, coefficient in terms_of(size):
+    factors, scale = _leading(divisor)
+    quotient: Size = 0
+    while size != 0:
+        monomial, coefficient = _leading(size)
         rest = list(monomial)
         for atom in factors:
             if atom not in rest:
@@ -129,8 +133,14 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
             rest.remove(atom)
         if coefficient % scale:
             return None
-        quotient.append((tuple(rest), coefficient // scale))
-    return from_terms(quotient)
+        part = from_terms([(tuple(rest), coefficient // scale)])
+        quotient, size = quotient + part, size - part * divisor
+    return quotient
+
+
+def _leading(size: Size) -> tuple[Monomial, int]:
+    """The greatest term, in an order that multiplying keeps."""
+    return max(terms_of(size), key=lambda term: (len(term[0]), term[0]))
 
 
 def floor_div(size: Size, divisor: Size) -> Size:
@@ -175,9 +185,14 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
 }
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _symbols(size: Poly) -> frozenset[str]:
+    return frozenset(symbols_in(size))
+
+
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """Replace symbols by the sizes given for them."""
-    if isinstance(size, int):
+    if isinstance(size, int) or _symbols(size).isdisjoint(values):
         return size
 
     def replace(atom: Atom) -> Size:

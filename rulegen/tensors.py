@@ -45,8 +45,8 @@ def result_of(op: Op, attrs: tuple[Any, ...], args: tuple[Tensor, ...]) -> tuple
     dtype = op.dtype(attrs, tuple(arg.dtype for arg in args))
     if dtype is None:
         raise Invalid(f"{op.name} got element types {[arg.dtype for arg in args]}")
-    const = all(arg.const for arg in args)
-    if not (const and op.moves):
+    const = all(arg.const for arg in args) and all(isinstance(size, int) for size in shape.dims)
+    if not op.moves:
         return Tensor(shape, dtype, const, rigid=const and any(arg.rigid for arg in args)), valid
     fills = {arg.filled for arg in args}
     return Tensor(
@@ -56,7 +56,7 @@ def result_of(op: Op, attrs: tuple[Any, ...], args: tuple[Tensor, ...]) -> tuple
         fills.pop() if len(fills) == 1 else None,
         all(arg.finite for arg in args),
         all(arg.nonzero for arg in args),
-        any(arg.rigid for arg in args),
+        const and any(arg.rigid for arg in args),
     ), valid
 
 

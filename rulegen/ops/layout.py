@@ -200,6 +200,25 @@ class Pad(Op):
 
 
 @operator
+class Take(Op):
+    """The elements at the listed positions along an axis: ONNX Gather with constant indices."""
+
+    name, attrs, moves = "take", (Attr.AXIS, Attr.SIZES), True
+
+    def shape(self, k: int, positions: Sizes, x: Shape) -> Typed:
+        inside = (within(position, x.dim(k)) for position in positions)
+        return x.resized(k, len(positions)), all_of((x.has(k), *inside))
+
+    def element(
+        self, e: Algebra, i: Index, out: Shape, k: int, positions: Sizes, x: Operand
+    ) -> Element:
+        return e.each(i[k], len(positions), lambda r: x.at(put(i, k, positions[r])))
+
+    def evaluate(self, n: Numbers, k: int, positions: tuple[int, ...], x: Array) -> Array:
+        return np.take(x, np.array(positions, int), k)
+
+
+@operator
 class Stride(Op):
     """Every `step`-th element along an axis, from the first."""
 

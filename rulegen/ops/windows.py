@@ -110,6 +110,48 @@ class Conv(Op):
 
 
 @operator
+class ConvTranspose(Op):
+    """`conv_transpose(strides, x, w)`, as in ONNX with one group, and without bias or padding."""
+
+    name, attrs, arity = "conv_transpose", (Attr.SIZES,), 2
+    lengths = (2,)
+
+    def shape(self, s: Sizes, x: Shape, w: Shape) -> Typed:
+        if not s or {len(x.fixed()), len(w.fixed())} != {len(s) + 2}:
+            raise Invalid(f"the strides do not fit a tensor of rank {x.rank}")
+        places = ((n - 1) * t + k for n, t, k in zip(x.dims[2:], s, w.dims[2:], strict=True))
+        positive = (below(0, v) for v in (*s, *x.dims[2:], *w.dims[2:]))
+        fits = all_of((equal(x.dims[1], w.dims[0]), *positive))
+        return Shape.of((x.dims[0], w.dims[1], *places)), fits
+
+    def element(
+        self, e: Algebra, i: Index, out: Shape, s: Sizes, x: Operand, w: Operand
+    ) -> Element:
+        places = [e.divide(at, step, unfold=True) for at, step in zip(i[2:], s, strict=True)]
+        kernel = w.shape.dims[2:]
+        reach = tuple(
+            sizes.floor_div(k + step - 1, step) for k, step in zip(kernel, s, strict=True)
+        )
+        spatial = range(2, len(i))
+
+        def term(channel: Size, back: Index) -> Element:
+            pixel = (i[0], channel, *(q - b for (q, _), b in zip(places, back, strict=True)))
+            taps = (r + b * step for (_, r), b, step in zip(places, back, s, strict=True))
+            weight = read_padded(e, w, (channel, i[1], *taps), spatial)
+            return e.call("mul", read_padded(e, x, pixel, spatial), weight)
+
+        return e.sum(x.shape.dims[1], lambda c: _over_kernel(e, reach, lambda b: term(c, b)))
+
+    def evaluate(self, n: Numbers, s: Ints, x: Array, w: Array) -> Array:
+        spread = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], s, strict=True)]
+        sparse = np.zeros((*x.shape[:2], *spread), x.dtype)
+        sparse[(..., *(slice(None, None, step) for step in s))] = x
+        flipped = np.flip(w, tuple(range(2, w.ndim))).swapaxes(0, 1)
+        ones, pads = (1,) * len(s), tuple(k - 1 for k in w.shape[2:]) * 2
+        return Conv().evaluate(n, ones, pads, ones, 1, sparse, flipped)
+
+
+@operator
 class AveragePool(Op):
     """`avg_pool(kernel, strides, pads, x)`. The padding counts as zeros."""
 

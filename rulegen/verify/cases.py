@@ -93,6 +93,7 @@ def pinned(rule: Rule) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
     attributes = attributes_in(*rule.left)
     choices: dict[str, tuple[Any, ...]] = {}
     forms: dict[str, Any] = {}
+    lists: dict[str, tuple[Any, ...]] = {}
     for guard in (*(rule.scope or ()), *rule.guards):
         match guard:
             case Apply("==" | "in" as test, (Name(name), given)) if not names_in(given):
@@ -100,10 +101,13 @@ def pinned(rule: Rule) -> tuple[dict[str, tuple[Any, ...]], dict[str, Any]]:
                     values = (value_of(given, {}),) if test == "==" else value_of(given, {})
                     perm = attributes[name] is Attr.PERM
                     choices.setdefault(name, tuple(map(trimmed, values)) if perm else values)
+            case Apply("==", (Apply("len", (Name(name),)), Literal(int(count)))):
+                if attributes.get(name) is Attr.SIZES:
+                    lists[name] = (symbolic_dims(name, count),)
             case Apply("==", (Apply("rank" | "shape", (Name(name),)), given)):
                 if not names_in(given) and not isinstance(forms.get(name), tuple):
                     forms[name] = value_of(given, {})
-    return choices, forms
+    return lists | choices, forms
 
 
 def symbolic_dims(name: str, count: int) -> tuple[Size, ...]:
