@@ -14,6 +14,7 @@ from rulegen.rules import Rule
 from rulegen.syntax import FORMAT, parse_rules
 
 SHIPPED = Path(rules_db.__file__).parent
+AXIOMS = SHIPPED / "axioms.rules"
 PathLike = str | os.PathLike[str]
 
 
@@ -31,11 +32,10 @@ def load(paths: Iterable[PathLike] = (SHIPPED,)) -> list[Rule]:
     for file in (file for path in paths for file in rule_files(Path(path))):
         try:
             raw = file.read_bytes()
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
         except OSError as error:
             raise RuleError(f"cannot read {file}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise RuleError(f"{file} is not UTF-8 text") from None
+        # The language is ASCII, so what cannot be decoded is in a comment or is an error anyway.
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
         for rule in parse_rules(text, str(file)):
             known, first = rules.setdefault(
                 rule.name, (replace(rule, group=file.name.partition(".")[0]), file)

@@ -84,6 +84,8 @@ def _sizes(value: Any) -> Sequence[Any]:
 def _outline(rule: Rule, rng: random.Random, most: int) -> Env:
     """Random ranks, axes and list lengths, with symbols for all sizes."""
     choices, forms = pinned(rule)
+    if not all(choices.values()):
+        raise Invalid("a guard leaves an attribute no value")
     env: Env = {name: rng.choice(values) for name, values in choices.items()}
     nodes = nodes_in(*rule.left)
     usual = rng.randint(1, most)

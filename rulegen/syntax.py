@@ -13,7 +13,7 @@ import lark
 from rulegen import functions
 from rulegen.errors import RuleError
 from rulegen.evaluation import binder_of
-from rulegen.ops import OPS
+from rulegen.ops import OPS, constants  # noqa: F401
 from rulegen.ops.elementwise import BINARY, UNARY
 from rulegen.rules import Kind, Rule
 from rulegen.terms import (
@@ -48,13 +48,13 @@ _TOKEN_WORDS = {
 @functools.cache
 def _parser() -> lark.Lark:
     grammar = Path(__file__).with_name("grammar.lark").read_text("utf-8")
-    starts = ["file", "single", "sum"]
+    starts = ["file", "single", "sum", "test"]
     return lark.Lark(grammar, parser="lalr", start=starts, propagate_positions=True)
 
 
 def parse_rules(text: str, where: str = "rules") -> list[Rule]:
     """The rules of a file. `where` names it in errors."""
-    text = text.removeprefix("\ufeff")
+    text = _plain(text)
     version, *entries = _tree(text, "file", where).children
     if version is not None and version.children[0] != str(FORMAT):
         found = version.children[0]
@@ -64,11 +64,21 @@ def parse_rules(text: str, where: str = "rules") -> list[Rule]:
 
 def parse_rule(text: str) -> Rule:
     """One rule, whose name may be left out."""
+    text = _plain(text)
     return _located_rule(_tree(text, "single", "rule"), text, "rule")
 
 
 def parse_term(text: str) -> Term:
     return _term(_expr(_tree(text, "sum", "term")), {})
+
+
+def parse_expression(text: str) -> Expr:
+    """A guard, or an expression for an attribute."""
+    return _expr(_tree(text, "test", "expression"))
+
+
+def _plain(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _tree(text: str, start: str, where: str) -> Any:
@@ -105,7 +115,7 @@ def _rule(tree: Any, text: str) -> Rule:
         _side(right, macros),
         tuple(map(_expr, guards.children)) if guards else (),
         both_ways=arrow != "=>",
-        source=text[statement.meta.start_pos : statement.meta.end_pos].replace("\r", ""),
+        source=text[statement.meta.start_pos : statement.meta.end_pos],
     )
     for note in notes.children if notes else ():
         rule = replace(rule, **_note(note))
@@ -203,6 +213,8 @@ def _binding_fault(rule: Rule) -> str | None:
     bound = tensors | attributes
     before = [expr for node in nodes_in(*rule.left) for expr in node.attrs]
     after = [expr for node in nodes_in(*rule.right) for expr in node.attrs]
+    if misplaced := tensors & {expr.name for expr in after if isinstance(expr, Name)}:
+        return f"{min(misplaced)} is both a tensor and an attribute"
     for expr in (*before, *rule.guards, *after, *(rule.scope or ())):
         name = binder_of(expr, bound) if expr in rule.guards else None
         used = expr.args[1] if name and isinstance(expr, Apply) else expr

@@ -14,9 +14,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, Protocol, Self, TypeVar
 
 from rulegen.errors import RulegenError
 
@@ -86,6 +87,13 @@ def default_jobs() -> int:
     return len(available(0)) if available else os.cpu_count() or 1
 
 
+class Mapper(Protocol):
+    def map(
+        self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], timeout: float | None
+    ) -> Iterator[T | WorkerLost]:
+        """The results in order, with the loss in place of each call that ended in one."""
+
+
 class Pool:
     """Several workers that share a list of calls."""
 
@@ -99,8 +107,6 @@ class Pool:
     def map(
         self, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], timeout: float | None
     ) -> Iterator[T | WorkerLost]:
-        """The results in order, with the loss in place of each call that ended in one."""
-
         def run(args: tuple[Any, ...]) -> T | WorkerLost:
             worker = self._idle.get()
             try:
@@ -126,9 +132,17 @@ def _send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
+def _exit_with(parent: int) -> None:
+    """A parent that is killed outright cannot stop a call that hangs, so the worker does."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def serve() -> None:
     """The worker's main loop. Only the parent writes to its pipe, so unpickling is safe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not mix with the replies.
     while True:

@@ -12,6 +12,7 @@ from rulegen.rules import Rule
 from rulegen.shapes import Invalid, same_shape
 from rulegen.tensors import Tensor
 from rulegen.terms import Name, Term
+from rulegen.verify import floats
 from rulegen.verify.cases import Case
 from rulegen.verify.encoding import Comparison
 from rulegen.verify.solver import Solver
@@ -40,6 +41,8 @@ def prove_values(rule: Rule, case: Case, solver: Solver, *, exact: bool) -> None
     """The two sides have equal elements, given that `prove_shapes` passed."""
     shapes = Shapes(case.env)
     nonzero = {name for name, v in case.env.items() if isinstance(v, Tensor) and v.nonzero}
+    if not exact:
+        nonzero |= {term.name for term in floats.divided_by(rule) if isinstance(term, Name)}
     for left, right in zip(rule.left, rule.right, strict=True):
         slots = max(len(shapes(left).dims), len(shapes(right).dims))
         dims = [shapes(left).dim(axis) for axis in range(-slots, 0)]

@@ -2,8 +2,10 @@
 
 Two finite sums are equal if their summands are equal at every value of the bound variables. So
 if they differ, some witness values make the summands differ, and Z3 is asked to find those.
-Before that, each summand's variables may be shifted and exchanged, which changes no sum over all
-the integers. A sum inside a function stands as a fresh number, with the fact that two such numbers
+Before that, each summand's variables may be shifted and exchanged, or replaced by their only
+value, which changes no sum over all the integers.
+
+A sum inside a function stands as a fresh number, with the fact that two such numbers
 are equal or their summands differ somewhere.
 """
 
@@ -14,7 +16,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from rulegen import sizes
-from rulegen.conditions import all_of
+from rulegen.conditions import Sign, all_of
 from rulegen.elements import Call, Element, Factor, Read, Summand, substitute
 from rulegen.sizes import Size
 from rulegen.verify.solver import Solver, nary
@@ -47,6 +49,18 @@ def _offset(index: Size, name: str, bound: list[str]) -> Size | None:
     # The offset must not use a variable that an inner sum binds.
     stray = (s == name or (s[0] == "#" and s not in bound) for s in sizes.symbols_in(rest))
     return None if any(stray) else rest
+
+
+def _without_points(summand: Summand) -> Summand:
+    """A sum whose guard allows its variable only one value is the summand at that value."""
+    for name, condition in itertools.product(summand.bound, sorted(summand.guard, key=repr)):
+        if isinstance(condition, Sign) and condition.relation == "==":
+            for value in (sizes.symbol(name) - condition.size, sizes.symbol(name) + condition.size):
+                if name not in sizes.symbols_in(value):
+                    others = tuple(other for other in summand.bound if other != name)
+                    at_point = substitute(summand._replace(bound=()), {name: value})
+                    return _without_points(at_point._replace(bound=others))
+    return summand
 
 
 def opened(summand: Summand, witnesses: str, order: int) -> Summand:
@@ -105,7 +119,8 @@ class Comparison:
         self, element: Element, witnesses: str
     ) -> dict[int, list[tuple[Summand, Fraction]]]:
         groups: dict[int, list[tuple[Summand, Fraction]]] = {}
-        for summand, coefficient in element.summands.items():
+        for whole, coefficient in element.summands.items():
+            summand = _without_points(whole)
             at_witness = opened(summand, witnesses, self.order)
             groups.setdefault(len(summand.bound), []).append((at_witness, coefficient))
         return groups

@@ -29,9 +29,14 @@ def _nonzero_parts(term: Term) -> Iterator[Term]:
             yield from _nonzero_parts(arg)
 
 
+def divided_by(rule: Rule) -> set[Term]:
+    """What can have no zero wherever the left side stays finite."""
+    return {part for divisor in _divisors(rule.left) for part in _nonzero_parts(divisor)}
+
+
 def new_divisor(rule: Rule) -> Term | None:
     """A divisor on the right that can be zero though the left side divides by no zero."""
-    safe = {part for divisor in _divisors(rule.left) for part in _nonzero_parts(divisor)}
+    safe = divided_by(rule)
     for guard in rule.guards:
         if isinstance(guard, Apply) and guard.function == "nonzero":
             safe.update(arg for arg in guard.args if isinstance(arg, Name))

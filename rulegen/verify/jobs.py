@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from rulegen.conditions import Condition
 from rulegen.evaluation import Env
+from rulegen.ops import constants  # noqa: F401
 from rulegen.rules import Rule
 from rulegen.verify.verdicts import Proved, Unknown, Verdict
-from rulegen.workers import Pool, WorkerLost
+from rulegen.workers import Mapper, WorkerLost
 
 TIMEOUT = 120.0
 """Seconds for one rule. It is a backstop: the solver's work budget normally ends a query first."""
@@ -21,6 +22,22 @@ def decide(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Verdict:
     return prover.decide(rule, axioms)
 
 
+def decide_narrowly(rule: Rule, axioms: tuple[Rule, ...]) -> Verdict:
+    """`decide`, then again with only the axioms that it used, as `verify` will."""
+    verdict = decide(rule, axioms)
+    while isinstance(verdict, Proved) and verdict.rule.by and verdict.rule.by != rule.by:
+        rule = verdict.rule
+        verdict = decide(rule, axioms)
+    return verdict
+
+
+def attempt(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Rule | None:
+    """The proved rule, if there is a proof in its own scope. It looks for no counterexample."""
+    from rulegen.verify import prover
+
+    return prover.attempt(rule, axioms)
+
+
 def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:
     from rulegen.verify import prover
 
@@ -28,7 +45,7 @@ def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:
 
 
 def verify(
-    rules: Sequence[Rule], pool: Pool, library: Sequence[Rule] = (), timeout: float = TIMEOUT
+    rules: Sequence[Rule], pool: Mapper, library: Sequence[Rule] = (), timeout: float = TIMEOUT
 ) -> Iterator[Verdict]:
     """A verdict for each rule, from nothing. Those proved from the definitions come first.
 
@@ -43,7 +60,9 @@ def verify(
     def run(batch: Sequence[Rule], basis: Sequence[Rule]) -> Iterator[Verdict]:
         calls = [(r, tuple(a for a in basis if a.name in (r.by or ()))) for r in batch]
         for rule, result in zip(batch, pool.map(decide, calls, timeout), strict=True):
-            yield Unknown(rule, str(result)) if isinstance(result, WorkerLost) else result
+            if isinstance(result, WorkerLost):
+                result = Unknown(rule, str(result), killed=True)
+            yield result
 
     for verdict in run([*(rule for rule in rules if not rule.by), *borrowed], ()):
         if isinstance(verdict, Proved):

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from rulegen import sampling
 from rulegen.conditions import Condition
+from rulegen.errors import RuleError
 from rulegen.evaluation import Env
 from rulegen.ops import Attr
 from rulegen.rules import Kind, Rule
@@ -34,6 +35,16 @@ def decide(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Verdict:
     A stated kind and scope are checked, and missing ones are worked out. Stated axioms only narrow
     the search: the verdict names the ones that were really used.
     """
+    try:
+        return _decide(rule, axioms)
+    except RuleError as error:
+        raise RuleError(f"{rule.name}: {error}") from None
+    except TypeError as error:
+        # Expressions have no static types, so a string among sizes, say, shows only when used.
+        raise RuleError(f"{rule.name}: a value is of the wrong kind ({error})") from error
+
+
+def _decide(rule: Rule, axioms: tuple[Rule, ...]) -> Verdict:
     if rule.by is not None:
         axioms = tuple(axiom for axiom in axioms if axiom.name in rule.by)
     failure: Exception = NotProved("no scope was found in which to prove it")
@@ -56,6 +67,13 @@ def decide(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Verdict:
         return Vacuous(rule)
     needs = isinstance(failure, NeedsScope)
     return Unknown(rule, f"its scope must give {failure}" if needs else str(failure))
+
+
+def attempt(rule: Rule, axioms: tuple[Rule, ...]) -> Rule | None:
+    try:
+        return _prove(rule, axioms)
+    except (NotProved, NeedsScope):
+        return None
 
 
 def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:

@@ -21,9 +21,11 @@ class Proved:
 class Refuted:
     rule: Rule
     counterexample: str
+    suggestion: Rule | None = None
+    """The rule with further guards, under which it is proved."""
 
     def __str__(self) -> str:
-        return f"refuted  {self.rule.name}\n{self.counterexample}"
+        return f"refuted  {self.rule.name}\n{self.counterexample}{_advice(self)}"
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,20 @@ class Vacuous:
 class Unknown:
     rule: Rule
     reason: str
+    killed: bool = False
+    """The solver hung or crashed."""
+    suggestion: Rule | None = None
 
     def __str__(self) -> str:
-        return f"unknown  {self.rule.name}: {self.reason}"
+        return f"unknown  {self.rule.name}: {self.reason}{_advice(self)}"
+
+
+def _advice(verdict: Refuted | Unknown) -> str:
+    if verdict.suggestion is None:
+        return ""
+    return (
+        f"\n  it is proved with the guard: if {' and '.join(map(str, verdict.suggestion.guards))}"
+    )
 
 
 Verdict: TypeAlias = Proved | Refuted | Vacuous | Unknown

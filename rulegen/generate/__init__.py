@@ -1,0 +1,1 @@
+"""Finding rules: enumerate small graphs, match them by fingerprint, generalise, prune and prove."""

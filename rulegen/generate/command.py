@@ -1,0 +1,46 @@
+"""A whole run of the generator, as the command line does it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+import rulegen
+from rulegen import database
+from rulegen.generate import output
+from rulegen.generate.pipeline import Settings, generate
+from rulegen.generate.runner import Progress, Runner, journal_at
+from rulegen.workers import Mapper
+
+
+class Outcome(NamedTuple):
+    files: list[Path]
+    counts: Counter[str]
+    resumed: int
+    """How many tasks an interrupted run had done."""
+    lost: int
+    """How many tasks hung or crashed, so that their candidates were left out."""
+
+
+def _journal_path(settings: Settings, folder: Path) -> Path:
+    """A journal serves only the same settings and folder, and the same code and axioms."""
+    digest = hashlib.sha256(f"{settings} {folder.resolve()}".encode())
+    for source in (*sorted(Path(rulegen.__file__).parent.rglob("*.py")), database.AXIOMS):
+        digest.update(source.read_bytes())
+    cache = os.environ.get("RULEGEN_CACHE_DIR") or platformdirs.user_cache_dir("rulegen")
+    return Path(cache) / "generator" / f"{digest.hexdigest()[:24]}.journal"
+
+
+def run(
+    settings: Settings, folder: Path, pool: Mapper, progress: Progress | None = None
+) -> Outcome:
+    output.earlier_files(settings, folder)  # A bad folder should not cost a whole run.
+    with journal_at(_journal_path(settings, folder)) as journal:
+        runner = Runner(pool, progress, journal)
+        rules, counts = generate(settings, runner)
+        return Outcome(output.write(rules, settings, folder), counts, runner.resumed, runner.lost)

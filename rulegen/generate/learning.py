@@ -1,0 +1,132 @@
+"""From a candidate to proved rules. These functions run in workers."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from rulegen.generate.derivation import Instance, joins, reaches
+from rulegen.generate.graphs import Candidate, Side, inputs_of, parts, size_of
+from rulegen.generate.guards import Inference
+from rulegen.generate.patterns import generalised
+from rulegen.generate.rulebook import Book, rule_set
+from rulegen.generate.scopes import scopes_for
+from rulegen.generate.spelling import without_pinned
+from rulegen.rewriting.saturate import Limits, RuleSet
+from rulegen.rules import Rule
+from rulegen.verify import floats, jobs
+from rulegen.verify.refute import counterexample
+from rulegen.workers import Worker, WorkerLost
+
+_EXAMPLES = 4
+_PROVER, _PROOF_SECONDS = Worker(), 5
+_PATTERNED = ("identity_matrix", "identity_kernel", "mean_kernel")
+"""Rules remove these constants, and make none."""
+_FAR = Limits(rounds=5, nodes=250)
+"""For candidates of three operators or more, which are many and seldom new."""
+
+
+class Learned(NamedTuple):
+    rule: Rule
+    examples: tuple[Instance, ...] = ()
+    """Some of its matches, the first being the one that it was found at."""
+    proved: bool = False
+    """One that is not only serves to skip its consequences, which would fail in the same way."""
+
+
+def _is_useful(left: Side, right: Side) -> bool:
+    """Whether an optimizer should apply the equality in this direction.
+
+    Growing by one operator can pay, as distributing does. Growing from almost nothing, or by an
+    operator of a new kind, matches everywhere and only fills the e-graph.
+    """
+    reads = inputs_of(left)
+    if not size_of(left) or not set(inputs_of(right)) <= set(reads):
+        return False
+    if any(part.op in _PATTERNED for part in parts(right)):
+        return False
+    if len(left) > 1 or size_of(right) <= size_of(left):
+        return True
+    return (
+        size_of(right) == size_of(left) + 1 > 2
+        and len(reads) == len(set(reads))
+        and {part.op for part in parts(right)} <= {part.op for part in parts(left)}
+        and not any(part in left for part in parts(right))
+    )
+
+
+def _explanation(rules: RuleSet, instance: Instance) -> list[Rule] | None:
+    if len(instance.left) > 1:
+        # Slices of a merged result rewrite back to the parts, but that never leads to the merge.
+        return [] if reaches(rules, instance) else None
+    return joins(rules, instance, _FAR) if size_of(instance.left) > 2 else joins(rules, instance)
+
+
+def is_explained(rules: Book, instance: Instance) -> bool:
+    return _explanation(rule_set(rules), instance) is not None
+
+
+def unexplained(rules: Book, candidates: Sequence[Candidate]) -> list[Instance]:
+    """The candidates, at each of their shapes, whose sides the rules do not join."""
+    known = rule_set(rules)
+    found = []
+    for candidate in candidates:
+        for shapes in candidate.shapes:
+            used = _explanation(known, instance := Instance.at(candidate, shapes))
+            if used is None:
+                found.append(instance)
+            elif used and not any(rule.guards for rule in used):
+                break  # The same steps work at the other shapes.
+    return found
+
+
+def learn(rules: Book, instance: Instance, seed: int) -> list[Learned]:
+    """Rules for the useful directions of an equality, unless `rules` explain it."""
+    if is_explained(rules, instance):
+        return []
+    learned: list[Learned] = []
+    for direction in (instance, instance.reversed())[: 3 - len(instance.left)]:
+        so_far = RuleSet(item.rule for item in learned)
+        if _is_useful(direction.left, direction.right) and not reaches(so_far, direction):
+            learned.append(_rule_for(direction, seed))
+    return learned
+
+
+def _proof(rule: Rule) -> Rule | None:
+    """In a process of its own, so that when Z3 hangs a narrower scope can still be tried."""
+    try:
+        return _PROVER.call(jobs.attempt, rule, timeout=_PROOF_SECONDS)
+    except WorkerLost:
+        return None
+
+
+def _rule_for(instance: Instance, seed: int) -> Learned:
+    """Generalise an equality, infer its guard, and prove it from the definitions."""
+    spellings, example = generalised(instance)
+    if not spellings:
+        return Learned(instance.as_rule())
+    inference = Inference(spellings, example, random.Random(seed))
+    for rule in map(without_pinned, inference.guesses()):
+        if floats.new_divisor(rule) is not None:
+            return Learned(rule)
+        wide, narrow = (replace(rule, scope=scope) for scope in scopes_for(rule, example))
+        # A proof in a scope says nothing about the guard outside it, so there the walk goes on.
+        if wide.scope and inference.finds_fault():
+            continue
+        proved = _proof(wide)
+        if proved is None and (inference.finds_fault() or inference.finds_fault()):
+            continue
+        if proved is None and narrow != wide:
+            proved = _proof(narrow)
+            if proved is not None and counterexample(proved) is not None:
+                break
+        examples = (Instance.of(rule, env) for env in inference.examples(_EXAMPLES))
+        return Learned(proved, tuple(examples), proved=True) if proved else Learned(rule)
+    return Learned(instance.as_rule())
+
+
+def is_needless(others: Book, examples: Sequence[Instance]) -> bool:
+    """Whether the other rules reach a rule's right side from its left, on each of its examples."""
+    return all(reaches(rule_set(others), example) for example in examples)

@@ -1,0 +1,99 @@
+"""The generator's stages, from settings to proved rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rulegen import database
+from rulegen.errors import RulegenError
+from rulegen.generate import pruning, spelling, vocabulary
+from rulegen.generate.candidates import candidates_of, merged
+from rulegen.generate.graphs import Candidate
+from rulegen.generate.runner import Runner
+from rulegen.generate.worlds import worlds_for
+from rulegen.rules import Rule
+from rulegen.syntax import parse_rule
+from rulegen.verify import jobs
+from rulegen.verify.verdicts import Proved
+
+STAGES = {
+    "enumerated": "graphs enumerated",
+    "matched": "pairs with equal fingerprints",
+    "general": "without plain special cases",
+    "distinct": "without renamings",
+    "retested": "still equal on fresh tensors",
+    "candidates": "without repeats at other shapes",
+    "new": "not derived by smaller rules",
+    "proved": "directions generalised and proved",
+    "needed": "not reached by the other rules",
+    "rules": "rules, with both directions as one where they share a guard",
+    "any rank": "  proved for every rank, size and attribute",
+    "over axioms": "  proved over the axioms",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that the result depends on."""
+
+    depth: int = 3
+    ops: tuple[str, ...] = vocabulary.chosen(["default"])
+    seed: int = 0
+
+
+def generate(settings: Settings, runner: Runner) -> tuple[list[Rule], Counter[str]]:
+    """The rules, and the count at each of `STAGES`."""
+    counts: Counter[str] = Counter()
+    candidates = _candidates(settings, runner, counts)
+    return rules_from(candidates, runner, settings.seed, counts), counts
+
+
+def _candidates(settings: Settings, runner: Runner, counts: Counter[str]) -> list[Candidate]:
+    calls = [(world, settings.depth, settings.seed) for world in worlds_for(settings.ops)]
+    candidates = []
+    runner.progress("Fingerprinting", 0, len(calls))
+    for done, found in enumerate(runner.results(candidates_of, calls, timeout=None), 1):
+        if found is None:
+            raise RulegenError(
+                "a worker died while fingerprinting, probably for lack of memory; "
+                "try fewer --jobs, fewer --ops or a smaller --depth"
+            )
+        candidates += found.candidates
+        counts.update(found.counts)
+        runner.progress("Fingerprinting", done, len(calls))
+    return merged(candidates)
+
+
+def rules_from(
+    candidates: Sequence[Candidate],
+    runner: Runner,
+    seed: int,
+    counts: Counter[str],
+    given: Sequence[Rule] = (),
+) -> list[Rule]:
+    counts["candidates"] = len(candidates)
+    learned = pruning.learn_all(candidates, runner, seed, counts, given)
+    counts["proved"] = len(learned)
+    needed = pruning.irredundant(learned, runner)
+    counts["needed"] = len(needed)
+    rules = _over_axioms(spelling.paired([item.rule for item in needed]), runner)
+    counts["rules"] = len(rules)
+    counts["any rank"] = sum(not rule.scope for rule in rules)
+    counts["over axioms"] = sum(bool(rule.by) for rule in rules)
+    return rules
+
+
+def _over_axioms(rules: Sequence[Rule], runner: Runner) -> list[Rule]:
+    """Prove each rule as its text reads, over the axioms if it follows from them."""
+    basis = [(axiom,) for axiom in database.load([database.AXIOMS])]
+    axioms = tuple(v.rule for v in runner.results(jobs.decide, basis) if isinstance(v, Proved))
+    texts = (parse_rule(spelling.statement_of(rule)) for rule in rules)
+    calls = [(replace(t, scope=r.scope), axioms) for t, r in zip(texts, rules, strict=True)]
+    proved = []
+    for done, verdict in enumerate(runner.results(jobs.decide_narrowly, calls), 1):
+        if isinstance(verdict, Proved):
+            proved.append(spelling.named(verdict.rule))
+        runner.progress("Proving over the axioms", done, len(calls))
+    return proved
