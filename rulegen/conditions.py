@@ -106,11 +106,16 @@ class Known:
 
     def __init__(self) -> None:
         self.assumed: dict[Condition, None] = {}
+        self._floors: list[Size] = []
+        self._naturals: dict[Size, bool] = {}
 
     def assume(self, condition: Condition) -> None:
         for part in conjuncts(condition):
             if not self.holds(part):
                 self.assumed[part] = None
+                if isinstance(part, Sign) and part.relation == ">=":
+                    self._floors.append(part.size)
+                    self._naturals.clear()
 
     def holds(self, condition: Condition) -> bool:
         if isinstance(condition, bool):
@@ -124,12 +129,35 @@ class Known:
         return condition.relation == ">=" and self._natural(condition.size)
 
     def _natural(self, size: Size) -> bool:
-        floors = (c.size for c in self.assumed if isinstance(c, Sign) and c.relation == ">=")
-        return (
-            _plainly_natural(size)
-            or any(_plainly_natural(size - floor) for floor in floors)
-            or _natural_for_each_remainder(size)
-        )
+        if isinstance(size, int):
+            return size >= 0
+        if size not in self._naturals:
+            self._naturals[size] = (
+                _plainly_natural(size)
+                or any(_plainly_natural(size - floor) for floor in self._floors)
+                or any(self._natural_from(size, floor) for floor in self._floors)
+                or _natural_for_each_remainder(size)
+                or self._natural_for_each_choice(size)
+            )
+        return self._naturals[size]
+
+    @staticmethod
+    def _natural_from(size: Size, floor: Size) -> bool:
+        """Given `n - c >= 0`, writes n as m + c. That decides facts such as `8 * n >= 5`."""
+        least = -dict(sizes.terms_of(floor)).get((), 0)
+        atom = sizes.as_atom(floor + least)
+        if atom is None or atom.function or least <= 0:
+            return False
+        return _plainly_natural(sizes.substitute(size, {atom: sizes.symbol(atom) + least}))
+
+    def _natural_for_each_choice(self, size: Size) -> bool:
+        """A minimum or maximum is one of its arguments, and bounds both."""
+        for monomial, scale in sizes.terms_of(size):
+            if len(monomial) == 1 and (atom := monomial[0]).function in ("min", "max"):
+                rest = size - sizes.from_terms([(monomial, scale)])
+                enough = any if (atom.function == "max") == (scale > 0) else all
+                return enough(self._natural(rest + arg * scale) for arg in atom.args)
+        return False
 
 
 def _natural_for_each_remainder(size: Size) -> bool:

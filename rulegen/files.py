@@ -11,17 +11,21 @@ from rulegen.errors import RulegenError
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once the block has ended well."""
+def replacing(path: Path, *, durable: bool = True, label: Path | None = None) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once the block has ended well.
+
+    A `durable` one outlasts a power cut. Errors name `label`, if the user knows that one better.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise RulegenError(f"cannot write {path}: {error.strerror}") from None
+        raise RulegenError(f"cannot write {label or path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

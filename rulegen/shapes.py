@@ -78,8 +78,14 @@ def covers(a: Shape, b: Shape) -> Condition:
     return all_of((at_most(b.rank, a.rank), *dims))
 
 
+def _larger(m: Size, n: Size) -> Size:
+    if isinstance(n, int) and not isinstance(m, int):
+        m, n = n, m
+    return m if n == 1 else unless_one(m, m, n)
+
+
 def broadcast(a: Shape, b: Shape) -> tuple[Shape, Condition]:
     pairs = [(a.dim(axis), b.dim(axis)) for axis in axes_of(a, b)]
-    dims = tuple(m if n == 1 else unless_one(m, m, n) for m, n in pairs)
+    dims = tuple(_larger(m, n) for m, n in pairs)
     fits = all_of(any_of((equal(m, n), equal(m, 1), equal(n, 1))) for m, n in pairs)
     return Shape(dims, maximum(a.rank, b.rank)), fits

@@ -39,6 +39,8 @@ class Step:
     uses: tuple[Env, ...]
     left: int
     right: int
+    also: tuple[Rule, ...] = ()
+    """Further rules that the step rests on. They hold for every match."""
 
 
 class EGraph:

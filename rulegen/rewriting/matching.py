@@ -112,6 +112,12 @@ class Builder:
         self.rigid = any(t.rigid for t in tensors[: len(match.inner)])
 
     def node(self, op: Op, attrs: tuple[Any, ...], args: tuple[int, ...]) -> int:
+        if op.name == "reshape" and self.graph.tensor(args[0]).const:
+            # Folding here gives a constant one spelling, whatever reshapes it has been through.
+            inner = self.graph.nodes[args[0]]
+            args = inner.args if inner.op is op else args
+            if attrs[0] == self.graph.tensor(args[0]).shape.dims:
+                return args[0]
         size = self.graph.size
         term = self.graph.add(op, (*attrs, self.dtype) if op.name == "scalar" else attrs, args)
         if self.rigid and self.graph.size > size and not self.graph.tensor(term).const:

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from rulegen.evaluation import Env
 from rulegen.rewriting.egraph import EGraph
-from rulegen.rewriting.folding import CONCAT, Fold
+from rulegen.rewriting.folding import CONCAT, SLICE, Fold
 from rulegen.rewriting.matching import Match, Rewrite, height, match_class, match_term, nothing
+from rulegen.rewriting.regrouping import Regrouping
 from rulegen.rules import Rule
 from rulegen.terms import Name, Node, Term, nodes_in, tensors_in
 
@@ -30,6 +31,8 @@ class Limits:
     """Skip a match whose right side has more than this many further operators to run."""
     deadline: float | None = None
     """On the clock of `time.monotonic`."""
+    worthwhile: Callable[[EGraph, Rewrite, Match, Env], bool | None] | None = None
+    """A match that it turns down is offered again in the next round, if it answers None."""
 
 
 class RuleSet:
@@ -40,11 +43,13 @@ class RuleSet:
         self.folds: list[Fold] = []
         self.several: list[tuple[Rewrite, Fold | None]] = []
         self.height = 1
+        self.regrouping = Regrouping()
         for rule in rules:
             self.add(rule)
 
     def add(self, rule: Rule) -> None:
         for direction in rule.directions():
+            self.regrouping.offer(direction)
             rewrite, root = Rewrite(direction), direction.left[0]
             if not isinstance(root, Node) or root.op.name == "scalar":
                 continue  # It would match everything.
@@ -90,6 +95,7 @@ def saturate(
 ) -> Stop:
     """Grow the e-graph. Tensors that are constant are left alone, since they cost nothing."""
     seen: set[Any] = set()
+    waiting: list[tuple[Rewrite, Match, Env]] = []
     graph.rebuild()
     graph.touched = set(graph.members)
     graph.given = graph.given or len(graph.nodes)
@@ -99,7 +105,7 @@ def saturate(
         if not graph.touched:
             return "saturated"
         # All are found before any is applied, so that a round is one step of rewriting.
-        for action in _Round(graph, rules, limits, seen).actions():
+        for action in _Round(graph, rules, limits, seen, waiting).actions():
             if graph.size > limits.nodes:
                 graph.rebuild()
                 return "goal" if goal() else "node-limit"
@@ -110,18 +116,33 @@ def saturate(
     return "goal" if goal() else "round-limit"
 
 
+def matches_in(graph: EGraph, rules: RuleSet) -> list[tuple[Rewrite, Match, Env]]:
+    """Where the rules apply to two operands or fewer, without applying them."""
+    graph.touched, graph.given = set(graph.members), graph.given or len(graph.nodes)
+    search = _Round(graph, rules, Limits(uses_per_rule=len(graph.nodes) * 8), set(), [])
+    search.actions()
+    return search.matches
+
+
 class _Round:
-    def __init__(self, graph: EGraph, rules: RuleSet, limits: Limits, seen: set[Any]) -> None:
+    def __init__(self, graph: EGraph, rules: RuleSet, limits: Limits, seen: set[Any], waiting: list[tuple[Rewrite, Match, Env]]) -> None:
+        self.waiting = waiting
         self.graph, self.rules, self.limits, self.seen = graph, rules, limits, seen
         self.uses: Counter[Rewrite] = Counter()
         self.found: list[Callable[[], object]] = []
+        self.matches: list[tuple[Rewrite, Match, Env]] = []
 
     def actions(self) -> list[Callable[[], object]]:
         graph = self.graph
         terms = self._near_changes()
+        waited, self.waiting[:] = list(self.waiting), []
+        for entry in waited:
+            self._offer(*entry)
         for term in terms:
             for rewrite, match in self.rules.matches_at(graph, term):
                 self._consider(rewrite, match)
+            if graph.nodes[term].op in (CONCAT, SLICE):
+                self._later(self.rules.regrouping.apply, graph, term)
             if graph.nodes[term].op is CONCAT and len(graph.nodes[term].args) > 2:
                 for merger in self.rules.folds:
                     self._later(merger.merge_operands, graph, term)
@@ -160,9 +181,18 @@ class _Round:
         for env in rewrite.guarded(self.graph, match):
             allowed = self.limits.extra_work
             rule = rewrite.rule
-            if allowed is None or _work(rule.right, env) - _work(rule.left, env) <= allowed:
-                self.uses[rewrite] += 1
-                self._later(rewrite.apply, self.graph, match, env)
+            if allowed is not None and _work(rule.right, env) - _work(rule.left, env) > allowed:
+                continue
+            self._offer(rewrite, match, env)
+
+    def _offer(self, rewrite: Rewrite, match: Match, env: Env) -> None:
+        worthwhile = self.limits.worthwhile
+        if (wanted := not worthwhile or worthwhile(self.graph, rewrite, match, env)) is None:
+            self.waiting.append((rewrite, match, env))
+        elif wanted:
+            self.uses[rewrite] += 1
+            self.matches.append((rewrite, match, env))
+            self._later(rewrite.apply, self.graph, match, env)
 
     def _sibling_groups(
         self, rewrite: Rewrite, fold: Fold | None, fresh: set[int]

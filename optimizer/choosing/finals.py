@@ -1,0 +1,180 @@
+"""The whole rewritten model against the original: its outputs, then its speed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from optimizer.errors import OptionError
+from optimizer.feeds import Feed, Feeds
+from optimizer.model import graphs
+from optimizer.model.storage import Model
+from optimizer.options import Options
+from optimizer.program.frame import Frame
+from optimizer.report import Latency
+from optimizer.timing import race, session
+from optimizer.timing.bench import Bench
+from optimizer.timing.race import Effort, Race
+from optimizer.timing.session import RunFailed
+
+_USUAL_ERROR = 5e-5
+_NOISE_FACTOR = 2
+
+
+class Finals:
+    """Raises `RunFailed` if the runtime cannot run the original."""
+
+    def __init__(self, model: Model, feeds: Feeds, bench: Bench, options: Options) -> None:
+        self._bench, self._options = bench, options
+        found = [feeds.feed(entry) for entry in range(len(feeds.entries))]
+        self.feeds = [feed for feed in found if feed is not None]
+        if len(self.feeds) < len(found):
+            raise RunFailed("an input is not a tensor of known rank, so give example inputs")
+        self.asked = len(self.feeds)
+        """The feeds after these are ours, at sizes that the user did not name."""
+        start = time.monotonic()
+        seeded = _seeded(model)
+        self.original = str(model.path) if seeded is model and model.path else bench.write(seeded)
+        bench.call(session.load, bench.reference, self.original)
+        self.load_seconds = time.monotonic() - start
+        try:
+            self.run_seconds = max(self._run(feed) for feed in self.feeds)
+        except RunFailed as failure:
+            if feeds.given and "worker process" not in str(failure):
+                raise OptionError(f"the model does not run on these inputs: {failure}") from None
+            raise
+        bench.patience = 60 + 20 * self.load_seconds + 200 * self.run_seconds
+        self.lacks_second_size = False
+        if self.asked == 1 and not options.fix_shapes:
+            self._add_second_size(feeds)
+        self._random = seeded is not model
+
+    @property
+    def least_seconds(self) -> float:
+        """What it takes at least to write, check and time one candidate."""
+        rounds = 2 if self._bench.name == "static" else 24
+        return 0.2 + 2 * self.load_seconds + rounds * len(self.feeds) * self.run_seconds
+
+    def describe_inputs(self) -> str:
+        return (
+            ", ".join(f"{name} {list(np.shape(v))}" for name, v in self.feeds[0].items()) or "none"
+        )
+
+    def _run(self, feed: Feed) -> float:
+        start = time.monotonic()
+        self._bench.call(session.run, self._bench.reference, self.original, feed)
+        return time.monotonic() - start
+
+    def _add_second_size(self, feeds: Feeds) -> None:
+        for feed in feeds.other_sizes(self.feeds[0]):
+            try:
+                self._run(feed)
+            except RunFailed:
+                self.lacks_second_size = True
+            else:
+                self.feeds.append(feed)
+                self.lacks_second_size = False
+                return
+
+    def sizes(self, frame: Frame) -> dict[str, int]:
+        """The values that the symbols which depend on data take on the first feed."""
+        inputs = {value.name for value in frame.graph.input}
+        open_ = {s: place for s, place in frame.sources.items() if place[0] not in inputs}
+        if not open_:
+            return {}
+        probe = _seeded(frame.model).copy()
+        graph = probe.proto.graph
+        del graph.output[:]
+        names = list(dict.fromkeys(name for name, _ in open_.values()))
+        for number, name in enumerate(names):
+            graph.node.append(helper.make_node("Shape", [name], [f"{frame.prefix}shape{number}"]))
+            graph.output.add(name=graph.node[-1].output[0])
+        try:
+            with self._bench.file(probe) as path:
+                found = self._bench.call(session.outputs, self._plain, path, self.feeds[0])
+            return {s: int(found[names.index(name)][axis]) for s, (name, axis) in open_.items()}
+        except (RunFailed, IndexError):
+            return {}
+
+    @property
+    def _plain(self) -> session.Runtime:
+        return dataclasses.replace(self._bench.reference, optimize=False)
+
+    @contextmanager
+    def file(self, model: Model) -> Iterator[str]:
+        with self._bench.file(_seeded(model)) as path:
+            yield path
+
+    def _error(self, other: tuple[session.Runtime, str]) -> float:
+        bench = self._bench
+        if self._random:
+            # Each run advances a session's generators, so both must start anew.
+            for path in (self.original, other[1]):
+                bench.unload(path)
+        mine = bench.reference, self.original
+        return max(bench.call(session.error_between, mine, other, feed) for feed in self.feeds)
+
+    def error(self, path: str) -> float:
+        return self._error((self._bench.reference, path))
+
+    def allowed(self, error: float) -> float:
+        """Some models amplify any change in rounding, so the runtime's own changes set the scale."""
+        if self._options.max_error is not None:
+            return self._options.max_error
+        return (
+            _USUAL_ERROR
+            if error <= _USUAL_ERROR
+            else max(_USUAL_ERROR, _NOISE_FACTOR * self._noise)
+        )
+
+    @functools.cached_property
+    def _noise(self) -> float:
+        try:
+            found = self._error((self._plain, self.original))
+        except RunFailed:
+            found = 0.0
+        self._bench.unload(self.original)
+        return found if np.isfinite(found) else 0.0
+
+    def race(
+        self, path: str, entry: int, effort: Effort, runtime: session.Runtime | None = None
+    ) -> Race:
+        bench, feed = self._bench, self.feeds[entry]
+        if timer := bench.timer:
+            return race.race(lambda: timer(self.original, feed), lambda: timer(path, feed), effort)
+        return bench.call(
+            session.compare, runtime or bench.runtime, self.original, path, feed, effort, False
+        )
+
+    def latency(self, entry: int, found: Race) -> Latency:
+        arrays = self.feeds[entry].items()
+        sizes = {name: list(value.shape) for name, value in arrays if isinstance(value, np.ndarray)}
+        times = 1e3 * found.before, 1e3 * found.after
+        return Latency(sizes, *times, found.speedup, found.low, found.high, found.rounds)
+
+
+def _is_unseeded(node: onnx.NodeProto) -> bool:
+    random = node.op_type in graphs.RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
+    return random and graphs.is_standard(node.domain)
+
+
+def _seeded(model: Model) -> Model:
+    """A copy in which each random node draws the same numbers wherever it stands."""
+    if not any(map(_is_unseeded, graphs.nodes_in(model.proto))):
+        return model
+    model = model.copy()
+    for node in filter(_is_unseeded, graphs.nodes_in(model.proto)):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            seed = zlib.crc32((node.name or node.output[0]).encode()) % 100_000
+            node.attribute.append(
+                helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+            )
+    return model

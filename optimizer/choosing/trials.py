@@ -1,0 +1,76 @@
+"""Timing a move where it stands, with its neighbours."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from optimizer.cache import Cache
+from optimizer.choosing.moves import Effect, Move
+from optimizer.model.graphs import Cycle
+from optimizer.search.costs import Costs
+from optimizer.timing import session, windows
+from optimizer.timing.bench import Bench
+from optimizer.timing.race import Effort, Race
+from optimizer.timing.session import RunFailed
+from optimizer.translate.writer import Unspellable
+
+_EFFORT = Effort(seconds=0.5, least_rounds=8, margin=0.004)
+_GROSS_ERROR = 1e-3
+"""On random inputs only a gross error means something. The whole model is checked more finely."""
+_COLD_BYTES = 1 << 19
+_CACHED_MODEL_BYTES = 16 << 20
+_LEAST_SPEEDUP = 1.01
+
+
+class Trials:
+    def __init__(self, bench: Bench, costs: Costs, cache: Cache, *, check: bool) -> None:
+        self._bench, self._costs, self._cache, self._check = bench, costs, cache, check
+
+    def judge(self, move: Move) -> None:
+        """Fill in the move's record."""
+        record, effect = move.record, move.effects[0]
+        try:
+            race, error = self._measure(effect)
+        except (RunFailed, Unspellable, Cycle, KeyError) as failure:
+            # A clean-up that cannot be timed here still faces the whole-model tests.
+            record.rejected = f"it could not be timed: {failure}" if move.algorithm else None
+            return
+        record.measured_ms = 1e3 * race.gain * record.places
+        record.clear = race.wins or race.loses
+        if self._check and error > _GROSS_ERROR:
+            record.rejected = f"it changes the values around it by {error:.0e}"
+        elif race.loses or race.speedup < 2 - _LEAST_SPEEDUP:
+            record.rejected = "it is slower"
+        elif move.algorithm and not (race.wins and race.speedup > _LEAST_SPEEDUP):
+            record.rejected = "it is not clearly faster"
+        elif not race.wins and len(effect.new) > len(effect.old):
+            record.rejected = "it adds operators, and is not clearly faster"
+
+    def _measure(self, effect: Effect) -> tuple[Race, float]:
+        bench, program, costs = self._bench, effect.program, self._costs
+        window = windows.around(program, effect.old, effect.reads, costs)
+        pair = [windows.excerpt(program, window, patch) for patch in (None, effect.patch)]
+        symbols = windows.symbols_in(*pair)
+        frame = program.frame
+        cold = abs(effect.growth()) > _COLD_BYTES and program.stored_bytes > _CACHED_MODEL_BYTES
+        context = [(program.defs[name].op, frame.tensors[name].shape) for name in window.names]
+        sizes = [costs.values[symbol] for symbol in symbols]
+        key = "trial", bench.conditions, frame.opset, effect.signature(), context, sizes, cold
+        match self._cache.get(key):
+            case [float(a), float(b), float(c), float(d), float(e), int(rounds)]:
+                return Race(a, b, c, d, e, rounds), 0.0
+        feed = windows.feed_for(frame, window, costs, symbols)
+        before, after = (windows.model_of(side, window, symbols) for side in pair)
+        with bench.file(before) as old, bench.file(after) as new:
+            error = 0.0
+            if self._check:
+                error = bench.call(
+                    session.error_between, (bench.runtime, old), (bench.runtime, new), feed
+                )
+            race = bench.call(session.compare, bench.runtime, old, new, feed, _EFFORT, cold)
+        # Random inputs can leave the domain of a square root, which says nothing about the rule.
+        error = error if math.isfinite(error) else 0.0
+        if error <= _GROSS_ERROR:
+            self._cache.put(key, dataclasses.astuple(race))
+        return race, error

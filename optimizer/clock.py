@@ -1,0 +1,51 @@
+"""The time that a run has left, and telling the caller how it is going."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from optimizer.options import Progress
+
+_USUAL_SEARCH_SECONDS = 170.0
+
+
+class Clock:
+    def __init__(self, limit: float | None, listener: Callable[[Progress], None] | None) -> None:
+        self.start, self._listener = time.monotonic(), listener
+        self._end = None if limit is None else self.start + limit
+        self.reserve = 0.0
+        """Seconds that the search must leave for the final tests."""
+        self.speedup = 1.0
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def left(self) -> float | None:
+        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
+
+    def search_deadline(self, share: float = 1.0, *, timed: bool) -> float | None:
+        """When a stage should stop. Without a limit, only a stage that takes timings has one."""
+        if self._end is None and not timed:
+            return None
+        end = self.start + _USUAL_SEARCH_SECONDS if self._end is None else self._end - self.reserve
+        return (now := time.monotonic()) + share * (end - now)
+
+    def allows(self, seconds: float) -> bool:
+        return self.left is None or self.left > seconds
+
+    def share(self, seconds: float, parts: int) -> float:
+        return seconds if self.left is None else min(seconds, 0.8 * self.left / parts)
+
+    def hurry(self, seconds: float) -> None:
+        self._end = min(self._end or float("inf"), time.monotonic() + seconds)
+
+    def announce(self, stage: str) -> None:
+        if self._listener:
+            self._listener(Progress(stage, self.speedup, self.left))
+
+
+def is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.monotonic() > deadline

@@ -1,0 +1,216 @@
+"""One run of the optimizer, from a file to a result."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from optimizer import bodies, preparation
+from optimizer.cache import Cache
+from optimizer.choosing import budget
+from optimizer.choosing.confirmation import Confirmation, Finalist
+from optimizer.choosing.finals import Finals
+from optimizer.choosing.moves import Move, label, replay
+from optimizer.choosing.stages import Stages
+from optimizer.choosing.trials import Trials
+from optimizer.clock import Clock
+from optimizer.errors import OptionError
+from optimizer.feeds import Feeds
+from optimizer.model import reading
+from optimizer.model.reading import Source
+from optimizer.model.storage import Model
+from optimizer.options import Options
+from optimizer.program.frame import Frame
+from optimizer.program.program import Program
+from optimizer.report import Outline, Report
+from optimizer.result import Result
+from optimizer.rulebook import Rulebook
+from optimizer.search.costs import Costs
+from optimizer.timing.bench import Bench
+from optimizer.timing.kernels import TimedCosts
+from optimizer.timing.session import RunFailed
+from optimizer.translate.emitting import emit
+from optimizer.translate.lifting import lift
+
+
+def optimize(model: Source, **options: Any) -> Result:
+    """Make an ONNX model faster with proved rewrites. The keywords are the fields of `Options`."""
+    chosen = Options(**options)
+    with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(contextlib.closing(Cache()))
+        clock = Clock(chosen.time_limit, chosen.progress)
+        clock.announce("reading")
+        source = reading.read(model)
+        feeds = Feeds(source.proto, chosen)
+        book = stack.enter_context(contextlib.closing(Rulebook(chosen, cache)))
+        bench = stack.enter_context(contextlib.closing(Bench(chosen)))
+        return _Run(source, chosen, feeds, book, bench, cache, clock).result()
+
+
+class _Run:
+    def __init__(
+        self,
+        source: Model,
+        options: Options,
+        feeds: Feeds,
+        book: Rulebook,
+        bench: Bench,
+        cache: Cache,
+        clock: Clock,
+    ) -> None:
+        self.options, self.feeds, self.book = options, feeds, book
+        self.bench, self.cache, self.clock = bench, cache, clock
+        outline = Outline.of(source)
+        self.report = Report("unchanged", {"target": "static"}, outline, outline)
+        self.original = (
+            preparation.with_fixed_shapes(source, feeds) if options.fix_shapes else source
+        )
+        self.limit = options.max_growth * outline.size
+        self.finals: Finals | None = None
+        self.stages: Stages | None = None
+        self.inner: list[Move] = []
+
+    def result(self) -> Result:
+        model, interrupted = self.original, False
+        try:
+            self._search()
+        except KeyboardInterrupt:
+            interrupted = True
+            self.clock.hurry(3 * self.finals.least_seconds if self.finals else 0)
+        try:
+            model = self._settle()
+        except KeyboardInterrupt:
+            if interrupted:
+                raise
+            interrupted = True
+        report = self.report
+        for move in self.stages.tried if self.stages else ():
+            if model is self.original:
+                move.record.rejected = move.record.rejected or "the run was interrupted"
+            report.rewrites.append(move.record)
+        report.status = "interrupted" if interrupted else report.status
+        report.after, report.seconds = Outline.of(model), self.clock.elapsed
+        return Result(model, report)
+
+    def _open_finals(self) -> None:
+        """Load the original in the runtime, or go on without timing and checking."""
+        bench, report = self.bench, self.report
+        timed = bench.name != "static"
+        if timed:
+            report.conditions = dict(bench.conditions)
+        if not (timed or self.options.check):
+            return
+        self.clock.announce("running the original")
+        try:
+            self.finals = finals = Finals(self.original, self.feeds, bench, self.options)
+        except RunFailed as failure:
+            bench.name, report.conditions, report.status = (
+                "static",
+                {"target": "static"},
+                "unchecked",
+            )
+            report.notes.append(
+                "Outputs and speed went unchecked, and the static cost model chose the rewrites."
+                f" ONNX Runtime cannot run the original: {failure}"
+            )
+            return
+        if finals.lacks_second_size:
+            report.notes.append("The model refused every second size that was tried.")
+        if not self.feeds.given:
+            report.notes.append(
+                f"No inputs were given, so they were made up: {finals.describe_inputs()}."
+            )
+        if not self.clock.allows(finals.least_seconds):
+            needed = self.clock.elapsed + finals.least_seconds
+            raise OptionError(
+                f"the time limit is too short: loading and checking this model takes {needed:.0f} s"
+            )
+        self.clock.reserve = max(1.3 * finals.least_seconds, 0.3 * (self.clock.left or 0))
+
+    def _search(self) -> None:
+        options, bench = self.options, self.bench
+        self._open_finals()
+        self.clock.announce("lifting")
+        keep = re.compile(options.keep) if options.keep else None
+        # Bodies are rewritten in place, so this works on a copy.
+        frame = lift(preparation.inlined(self.original).copy(), keep=keep)
+        values, trials = self._sizes(frame), None
+        self.costs = Costs(values)
+        if bench.name != "static":
+            self.costs = TimedCosts(values, frame, bench, self.cache)
+            trials = Trials(bench, self.costs, self.cache, check=options.check)
+        room, forbidden = (
+            0.99 * (self.limit - self.report.before.size),
+            frozenset(options.forbid_ops),
+        )
+        self.stages = Stages(
+            Program.of(frame), self.book, self.costs, trials, self.clock, room, forbidden
+        )
+        self.inner = bodies.optimize_bodies(frame, self.book, self.clock, keep, forbidden)
+        self.stages.run()
+
+    def _sizes(self, frame: Frame) -> dict[str, int]:
+        values = self.finals.sizes(frame) if self.finals and self.bench.name != "static" else {}
+        for symbol, (name, axis) in frame.sources.items():
+            if name in self.feeds.inputs and (shape := self.feeds.shape(name)):
+                values[symbol] = shape[axis]
+        return values
+
+    def _build(self, moves: Sequence[Move]) -> Model:
+        assert self.stages
+        return emit(replay(self.stages.first, moves))
+
+    def _settle(self) -> Model:
+        if (stages := self.stages) is None:
+            return self.original
+        self.clock.announce("checking the result")
+        report, moves = self.report, list(stages.moves)
+        while (model := self._build(moves)).size() > self.limit and moves:
+            largest = max(moves, key=lambda move: sum(e.growth() for e in move.effects))
+            largest.record.rejected = budget.TOO_LARGE
+            moves.remove(largest)
+        tidier = sum(Outline.of(model).operators.values()) < sum(report.before.operators.values())
+        if model.size() > self.limit or not (moves or tidier or self.inner):
+            return self._unchanged("No rewrite makes it faster.")
+        best = Finalist(moves, model)
+        if self.finals:
+            check = self.options.check
+            best = Confirmation(
+                self.finals, self.bench, self.clock, self._build, check=check
+            ).settle(moves)
+        for move in moves:
+            if move.is_wrong:
+                names = ", ".join(move.patches[0].rules)
+                report.notes.append(
+                    f"A rewrite by {names} was dropped, because {move.record.rejected}."
+                )
+            elif best.fault or move not in best.moves:
+                move.record.rejected = best.fault or "the whole model is no worse without it"
+        if best.fault:
+            return self._unchanged(f"The best candidate was turned down, because {best.fault}.")
+        report.error, report.allowed_error, report.latencies = (
+            best.error,
+            best.allowed,
+            best.latencies,
+        )
+        if report.status != "unchecked" and (
+            best.races[0].wins if best.races else best.moves or self.inner
+        ):
+            report.status = "faster"
+        final = replay(stages.first, best.moves)
+        report.profile = {"before": self._profile(stages.first), "after": self._profile(final)}
+        report.rewrites += [move.record for move in self.inner]
+        return best.model
+
+    def _unchanged(self, why: str) -> Model:
+        self.report.notes.append(why)
+        return self.original
+
+    def _profile(self, program: Program) -> dict[str, float]:
+        times: dict[str, float] = {}
+        for name in program.computed:
+            kind = label(program.defs[name])
+            times[kind] = times.get(kind, 0) + 1e3 * self.costs.of(program, name)
+        return dict(sorted(times.items(), key=lambda item: -item[1]))

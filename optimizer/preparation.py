@@ -1,0 +1,47 @@
+"""Changes to the ONNX model that come before lifting."""
+
+from __future__ import annotations
+
+import onnx.inliner
+
+from optimizer.errors import OptionError
+from optimizer.feeds import Feeds
+from optimizer.model import graphs
+from optimizer.model.storage import Model
+
+
+def with_fixed_shapes(model: Model, feeds: Feeds) -> Model:
+    if len(feeds.entries) != 1 or not feeds.given:
+        raise OptionError("fixing the shapes needs exactly one set of inputs, shapes or dimensions")
+    model = model.copy()
+    for value in model.proto.graph.input:
+        if value.name in feeds.inputs and (shape := feeds.shape(value.name)):
+            dims = value.type.tensor_type.shape.dim
+            del dims[:]
+            for size in shape:
+                dims.add(dim_value=size)
+    sizes = feeds.entries[0][2]
+    for value in (*model.proto.graph.output, *model.proto.graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in sizes:
+                dim.dim_value = sizes[dim.dim_param]
+    return model
+
+
+def inlined(model: Model) -> Model:
+    """With local functions written out, unless that would change what their operators mean."""
+    opsets = {entry.domain: entry.version for entry in model.proto.opset_import}
+    used = [entry for function in model.proto.functions for entry in function.opset_import]
+    if not model.proto.functions or any(opsets.get(e.domain) != e.version for e in used):
+        return model
+    # The inliner loses an attribute that a call leaves to its default.
+    model = model.copy()
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.proto.functions}
+    for node in graphs.nodes_in(model.proto):
+        given = {attribute.name for attribute in node.attribute}
+        wanted = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in wanted if attribute.name not in given)
+    try:
+        return Model(onnx.inliner.inline_local_functions(model.proto), model.blobs, model.external)
+    except (RuntimeError, onnx.checker.ValidationError):
+        return model

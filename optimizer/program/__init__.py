@@ -1,0 +1,1 @@
+"""A model as equations between named values, and changes to those equations."""

@@ -1,0 +1,111 @@
+"""What a run did and measured."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from optimizer.model import graphs
+from optimizer.model.storage import Model
+
+FORMAT = 1
+Status = Literal["faster", "unchanged", "interrupted", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Outline:
+    size: int
+    """Bytes on disk."""
+    operators: dict[str, int]
+
+    @classmethod
+    def of(cls, model: Model) -> Outline:
+        counts = Counter(node.op_type for node in graphs.nodes_in(model.proto))
+        return cls(model.size(), dict(sorted(counts.items())))
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Both models in alternating runs. `low` and `high` bound the speedup's 95% interval."""
+
+    sizes: dict[str, list[int]]
+    before_ms: float
+    after_ms: float
+    speedup: float
+    low: float
+    high: float
+    rounds: int
+
+
+@dataclass(frozen=True)
+class RuleUse:
+    name: str
+    group: str
+    kind: str
+    scope: str
+    """Uses outside it were proved one by one."""
+
+
+@dataclass
+class Rewrite:
+    """One change, made or tried at one or more places that are alike."""
+
+    rules: list[RuleUse]
+    places: int
+    before: list[str]
+    after: list[str]
+    """The values at the first place, each as `name = operator(operands)`."""
+    predicted_ms: float
+    """Saved at all places together, by the cost model."""
+    measured_ms: float | None = None
+    """Likewise, from timing the first place with its neighbours."""
+    clear: bool = False
+    """Whether that timing told a win or a loss from noise."""
+    rejected: str | None = None
+    """Why it is not in the result."""
+
+
+@dataclass
+class Report:
+    status: Status
+    conditions: dict[str, str]
+    """The target, and what its timings depend on."""
+    before: Outline
+    after: Outline
+    latencies: list[Latency] = field(default_factory=list)
+    error: float | None = None
+    """The largest relative L2 error of any output, if outputs were compared."""
+    allowed_error: float | None = None
+    rewrites: list[Rewrite] = field(default_factory=list)
+    profile: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Before and after: the cost model's milliseconds for each kind of operator."""
+    renamed: dict[str, list[str]] = field(default_factory=dict)
+    """For each node that was rewritten, the nodes that stand in its place."""
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def rules(self) -> dict[str, int]:
+        """The rules in the result, and at how many places each was used."""
+        counts: Counter[str] = Counter()
+        for rewrite in self.rewrites:
+            if rewrite.rejected is None:
+                counts.update({rule.name: rewrite.places for rule in rewrite.rules})
+        return dict(counts.most_common())
+
+    def to_json(self) -> str:
+        facts = {"version": FORMAT, **dataclasses.asdict(self), "rules": self.rules}
+        return json.dumps(_finite(facts), indent=1)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

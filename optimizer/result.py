@@ -1,0 +1,32 @@
+"""What `optimize` returns."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from optimizer.model import writing
+from optimizer.model.storage import Model
+from optimizer.report import Report, Status
+
+
+class Result:
+    def __init__(self, model: Model, report: Report) -> None:
+        self._model = model
+        self.report = report
+
+    @property
+    def status(self) -> Status:
+        return self.report.status
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The optimized model with its weights inside. Over 2 GB, use `save` instead."""
+        return writing.to_proto(self._model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, and a data file beside it if the input had one or it is over 2 GB."""
+        writing.save(self._model, Path(path))

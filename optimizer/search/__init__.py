@@ -1,0 +1,1 @@
+"""Finding rewrites: e-graphs over regions, and the cheapest way through each."""

@@ -1,0 +1,131 @@
+"""Predicting what one operator costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optimizer.program.frame import FOREIGN, SIZES, Def
+from optimizer.program.program import Program
+from rulegen import sizes
+from rulegen.ops import Op
+from rulegen.shapes import Shape
+from rulegen.sizes import Poly
+from rulegen.tensors import Tensor
+
+PRODUCTS = ("matmul", "conv", "conv_transpose", "mix")
+_UNSEEN_SIZE = 64
+_FUSED_SHARE = 0.1
+_PASSES = {"transpose": 2, "softmax": 3, "layer_norm": 2, "avg_pool": 2, "max_pool": 2}
+"""Operators that take longer than moving their operands once."""
+
+
+class Kernel(NamedTuple):
+    """An operator at concrete sizes."""
+
+    op: Op
+    attrs: tuple[Any, ...]
+    args: tuple[Tensor, ...]
+    result: Tensor
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The defaults are those of two cores of a server processor."""
+
+    flops: float = 1.2e11
+    bytes: float = 3e10
+    call: float = 2e-6
+
+
+class Costs:
+    """Seconds from operations and bytes moved. It takes no timings, so it always says the same."""
+
+    def __init__(self, values: Mapping[str, int], rates: Rates | None = None) -> None:
+        self.values, self.rates = _Sizes(values), rates or Rates()
+        self.deadline: float | None = None
+        """When to stop learning."""
+
+    def kernel(self, definition: Def, args: Iterable[Tensor], result: Tensor) -> Kernel:
+        attrs = () if definition.op is FOREIGN else self.concrete(definition.attrs)
+        return Kernel(definition.op, attrs, tuple(map(self._plain, args)), self._plain(result))
+
+    def concrete(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self.concrete, value))
+        return sizes.evaluate(value, self.values) if isinstance(value, Poly) else value
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        return Tensor(Shape.of(self.concrete(tensor.shape.dims)), tensor.dtype, tensor.const)
+
+    def seconds(self, kernel: Kernel) -> float:
+        name, rates = kernel.op.name, self.rates
+        if name == "reshape" or kernel.op is SIZES:
+            return rates.call / 2
+        # An operator that selects reads only what it writes.
+        selects = (kernel.op.moves and not kernel.op.keeps) or kernel.op is FOREIGN
+        written = byte_count(kernel.result)
+        read = sum(min(byte_count(a), written) if selects else byte_count(a) for a in kernel.args)
+        moving = (read + written) * _PASSES.get(name, 1) / rates.bytes
+        return rates.call * (3 if name in PRODUCTS else 1) + moving + flops(kernel) / rates.flops
+
+    def learn(self, kernels: Iterable[Kernel]) -> bool:
+        """Find out more about these kernels. True if that changed any cost."""
+        return False
+
+    def kernel_of(self, program: Program, definition: Def, name: str) -> Kernel | None:
+        tensors = program.frame.tensors
+        if name not in tensors or tensors[name].const:
+            return None
+        return self.kernel(
+            definition, (tensors[a] for a in definition.args if a in tensors), tensors[name]
+        )
+
+    def of(self, program: Program, name: str, defs: Mapping[str, Def] | None = None) -> float:
+        """The cost of one value of a program, or of the same with other definitions."""
+        defs = defs or program.defs
+        if (kernel := self.kernel_of(program, defs[name], name)) is None:
+            return 0.0
+        below = [defs[arg] for arg in defs[name].args[:1]]
+        below += [defs[d.args[0]] for d in below if is_bias(d, map(program.frame.is_const, d.args))]
+        return self.seconds(kernel) * share(kernel, (d.op.name for d in below))
+
+
+def is_bias(definition: Def, consts: Iterable[bool]) -> bool:
+    return definition.attrs == ("add",) and list(consts) == [False, True]
+
+
+def share(kernel: Kernel, producers: Iterable[str]) -> float:
+    """How much of its cost is left if runtimes fuse a kernel into what produces its operand."""
+    bias = is_bias(Def(kernel.op, kernel.attrs), (arg.const for arg in kernel.args))
+    fusable = bias or kernel.attrs == ("relu",)
+    hosts = {"conv", "matmul"} if len(kernel.result.shape.dims) == 2 else {"conv"}
+    return _FUSED_SHARE if fusable and not hosts.isdisjoint(producers) else 1.0
+
+
+def _elements(tensor: Tensor) -> int:
+    dims: Any = tensor.shape.dims
+    return int(math.prod(dims))
+
+
+def byte_count(tensor: Tensor) -> int:
+    return 0 if tensor.dtype == "unknown" else _elements(tensor) * np.dtype(tensor.dtype).itemsize
+
+
+def flops(kernel: Kernel) -> int:
+    if (name := kernel.op.name) not in PRODUCTS:
+        return 0
+    x, w = (arg.shape.dims for arg in (kernel.args[0], kernel.args[-1]))
+    inner: Any = (
+        x[kernel.attrs[0]] if name == "mix" else x[-1] if name == "matmul" else sizes.product(w[1:])
+    )
+    return int(2 * inner * _elements(kernel.args[0] if name == "conv_transpose" else kernel.result))
+
+
+class _Sizes(dict[str, int]):
+    def __missing__(self, key: str) -> int:
+        return _UNSEEN_SIZE

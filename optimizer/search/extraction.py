@@ -1,0 +1,151 @@
+"""The cheapest term for each e-class, by integer programming.
+
+Greedy extraction cannot see a merge that pays only when all its users switch to it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from optimizer.model.graphs import Cycle, in_order
+from optimizer.program.frame import Def
+from optimizer.search.costs import Costs, Kernel, is_bias, share
+from optimizer.search.ilp import Problem
+from optimizer.search.shortlist import shortlist
+from optimizer.search.space import Space
+
+_NEW_TERM_FACTOR, _NEW_TERM_CALLS = 1.01, 0.1
+"""A new term pays a little extra, so that a tie leaves the model as it is."""
+_MOST_CUTS = 4
+_MOST_SOLVES = 20
+
+
+class Extraction:
+    def __init__(self, space: Space, costs: Costs) -> None:
+        self.space, self.graph, self.costs = space, space.graph, costs
+        graph = self.graph
+        self.roots = [graph.find(space.terms[name]) for name in space.region.roots]
+        self.free: dict[int, int] = {}
+        """A term for each constant and each leaf."""
+        self.children: dict[int, tuple[int, ...]] = {}
+        """For each term that may be chosen, the e-classes with a cost that it needs."""
+        self._find_free()
+        self._find_terms()
+        self.options: dict[int, list[int]] = {}
+        self.kernels: dict[int, Kernel] = {}
+        for term in self.children:
+            op, attrs, args = graph.nodes[term]
+            self.kernels[term] = costs.kernel(
+                Def(op, attrs), map(graph.tensor, args), graph.tensor(term)
+            )
+
+    def _allowed(self, term: int) -> bool:
+        return term < self.graph.given or self.space.is_allowed(term)
+
+    def _find_free(self) -> None:
+        graph = self.graph
+        for term in range(len(graph.nodes)):
+            eclass = graph.find(term)
+            if eclass not in self.free and (self.space.is_leaf(term) or graph.tensor(term).const):
+                inputs = graph.children(term)
+                ready = all(child in self.free and graph.tensor(child).const for child in inputs)
+                if ready and self._allowed(term):
+                    self.free[eclass] = term
+
+    def _find_terms(self) -> None:
+        graph, seen, pending = self.graph, set(self.free), list(self.roots)
+        while pending:
+            if (eclass := pending.pop()) not in seen:
+                seen.add(eclass)
+                for term in filter(self._allowed, graph.members[eclass]):
+                    needs = (c for c in graph.children(term) if c not in self.free)
+                    self.children[term] = tuple(dict.fromkeys(needs))
+                    pending += self.children[term]
+
+    def _producers(self, term: int, depth: int = 2) -> Iterator[str]:
+        graph = self.graph
+        for child in graph.children(term)[:1]:
+            for member in graph.members[child]:
+                op, attrs, args = graph.nodes[member]
+                yield op.name
+                if depth > 1 and is_bias(Def(op, attrs), (graph.tensor(a).const for a in args)):
+                    yield from self._producers(member, depth - 1)
+
+    def _cost(self, term: int) -> float:
+        """In calls, which keeps the solver's numbers near 1."""
+        kernel = self.kernels[term]
+        calls = (
+            self.costs.seconds(kernel)
+            * share(kernel, self._producers(term))
+            / self.costs.rates.call
+        )
+        return calls if term < self.graph.given else calls * _NEW_TERM_FACTOR + _NEW_TERM_CALLS
+
+    def solve(self) -> dict[int, int] | None:
+        """A term for each e-class that the roots need, or None if the solver finds none."""
+        costs = {term: self._cost(term) for term in self.kernels}
+        self.options = shortlist(self.graph, self.children, costs, self.roots)
+        if not self.options:
+            return self.free
+        problem = Problem({term: costs[term] for terms in self.options.values() for term in terms})
+        for eclass, terms in self.options.items():
+            problem.row(terms, (), low=eclass in self.roots, high=1)
+            wanted: dict[int, list[int]] = defaultdict(list)
+            for term in terms:
+                for child in self.children[term]:
+                    wanted[child].append(term)
+            for child, users in wanted.items():
+                problem.row(self.options[child], users)
+        views = self._views()
+        for group in {id(group): group for group in views.values()}.values():
+            self._forbid_cycles(problem, group)
+        for attempt in range(_MOST_SOLVES):
+            if (chosen := problem.solve()) is None:
+                return None
+            choice = {self.graph.find(term): term for term in chosen}
+            if not (cycles := self._cycles(choice)):
+                return choice | self.free
+            for cycle in cycles:
+                self._forbid_cycles(problem, set(cycle))
+                self._forbid_cycles(
+                    problem, {c for member in cycle for c in views.get(member, [member])}
+                )
+                if attempt >= _MOST_CUTS:
+                    problem.row([max(choice[eclass] for eclass in cycle)], (), high=0)
+        return None
+
+    def _views(self) -> dict[int, set[int]]:
+        """The sets of e-classes that are reshapes and transposes of each other."""
+        views: dict[int, set[int]] = {}
+        for eclass, terms in self.options.items():
+            for term in terms:
+                if self.graph.nodes[term].op.name in ("reshape", "transpose"):
+                    for child in self.children[term]:
+                        group = views.get(eclass, {eclass}) | views.get(child, {child})
+                        views.update(dict.fromkeys(group, group))
+        return views
+
+    def _forbid_cycles(self, problem: Problem, group: set[int]) -> None:
+        """If any of these e-classes is computed, one of them needs none of the others."""
+        for eclass in sorted(group):
+            terms = (term for other in sorted(group) for term in self.options[other])
+            exits = [term for term in terms if group.isdisjoint(self.children[term])]
+            if inner := [term for term in self.options[eclass] if term not in exits]:
+                problem.row([term for term in exits if self.graph.find(term) != eclass], inner)
+
+    def _cycles(self, choice: Mapping[int, int]) -> list[list[int]]:
+        cycles: list[list[int]] = []
+        broken: set[int] = set()
+
+        def needs(eclass: int) -> tuple[int, ...]:
+            return () if eclass in broken else self.children[choice[eclass]]
+
+        while True:
+            try:
+                in_order(choice, needs)
+            except Cycle as cycle:
+                cycles.append(list(cycle.args))
+                broken.update(cycle.args)
+            else:
+                return cycles

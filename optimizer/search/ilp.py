@@ -1,0 +1,50 @@
+"""A zero-one program, solved by HiGHS."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import highspy
+import numpy as np
+
+_MOST_BRANCHES = 50
+
+
+class Problem:
+    """Choose terms at the least total cost, under linear constraints."""
+
+    def __init__(self, costs: Mapping[int, float]) -> None:
+        self._terms = list(costs)
+        self._column = {term: column for column, term in enumerate(costs)}
+        self._solver = solver = highspy.Highs()
+        # Work is limited by counts, not by the clock, so that the answer is the same every time.
+        options = {"output_flag": False, "threads": 1, "mip_max_nodes": _MOST_BRANCHES}
+        for name, value in {**options, "mip_rel_gap": 0.0, "mip_abs_gap": 0.05}.items():
+            solver.setOptionValue(name, value)
+        count = len(costs)
+        self._columns = np.arange(count, dtype=np.int32)
+        solver.addVars(count, np.zeros(count), np.ones(count))
+        solver.changeColsCost(count, self._columns, np.array(list(costs.values())))
+
+    def row(
+        self, plus: Iterable[int], minus: Iterable[int], low: float = 0, high: float = np.inf
+    ) -> None:
+        entries = {self._column[term]: 1.0 for term in plus}
+        entries |= {self._column[term]: -1.0 for term in minus}
+        columns, values = np.array(list(entries), np.int32), np.array(list(entries.values()))
+        self._solver.addRow(float(low), high, len(entries), columns, values)
+
+    def solve(self) -> list[int] | None:
+        """The relaxation comes first: it is far quicker, and its answer is often whole."""
+        solver, count = self._solver, len(self._terms)
+        for whole in (0, 1):
+            solver.changeColsIntegrality(count, self._columns, np.full(count, whole, np.uint8))
+            solver.run()
+            if not (solution := solver.getSolution()).value_valid:
+                return None
+            values = np.array(solution.col_value)
+            if np.abs(values - values.round()).max() < 1e-5:
+                return [
+                    term for term, value in zip(self._terms, values, strict=True) if value > 0.5
+                ]
+        return None

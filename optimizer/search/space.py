@@ -1,0 +1,133 @@
+"""The e-graph of a region, and the way back from its terms to definitions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from optimizer.model.graphs import in_order
+from optimizer.program import constants
+from optimizer.program.frame import SAME, Def
+from optimizer.program.program import Patch, Program
+from optimizer.search.regions import Region
+from optimizer.translate.writer import op_types
+from rulegen.rewriting.egraph import LEAF, EGraph
+from rulegen.shapes import Shape
+from rulegen.tensors import Tensor
+
+_UNKNOWN = Tensor(Shape.of(()), "unknown")
+
+
+class Space:
+    def __init__(
+        self, program: Program, region: Region, forbidden: frozenset[str], *, units: bool = True
+    ) -> None:
+        """With `units`, the parts of a spelt-out GELU or norm are rigid."""
+        self.program, self.region, self.forbidden = program, region, forbidden
+        frame = program.frame
+        graph = self.graph = EGraph(frame.known.holds)
+        self.terms = {
+            name: graph.leaf(name, frame.tensors.get(name, _UNKNOWN)) for name in region.leaves
+        }
+        for name in region.names:
+            op, attrs, args = program.defs[name]
+            tensor = frame.tensors.get(name, _UNKNOWN)
+            if units and name in frame.units:
+                tensor = tensor._replace(rigid=True)
+            self.terms[name] = graph.add(op, attrs, tuple(self.terms[arg] for arg in args), tensor)
+        graph.given = len(graph.nodes)
+
+    def is_allowed(self, term: int) -> bool:
+        """Whether a term that a rule made can be folded or written."""
+        graph, (op, attrs, args) = self.graph, self.graph.nodes[term]
+        definition, result = Def(op, attrs), graph.tensor(term)
+        operands = list(map(graph.tensor, args))
+        if result.const and all(operand.const for operand in operands):
+            return constants.computable(definition, (*operands, result)[0].dtype)
+        types = op_types(self.program.frame, definition, result, operands)
+        return types is not None and types.isdisjoint(self.forbidden)
+
+    def patches(self, choice: Mapping[int, int]) -> list[Patch]:
+        """What a term for each live e-class changes, in parts that can be judged apart."""
+        graph, terms = self.graph, self.terms
+        names: dict[int, str] = {}
+        for name, term in terms.items():
+            names.setdefault(graph.find(term), name)
+
+        def children(eclass: int) -> tuple[int, ...]:
+            return graph.children(choice[eclass])
+
+        live = set(in_order((graph.find(terms[root]) for root in self.region.roots), children))
+        wanted: dict[str, int | str] = {}
+        for name in self.region.names:
+            eclass = graph.find(old := terms[name])
+            if eclass in live and names[eclass] != name:
+                wanted[name] = names[eclass]
+            elif eclass in live and not self._same(choice[eclass], old):
+                wanted[name] = choice[eclass]
+        unnamed = {c for c in live if c not in names}
+        dying = [
+            graph.find(terms[n]) for n in self.region.names if graph.find(terms[n]) not in live
+        ]
+        touched = {*unnamed, *dying, *(graph.find(terms[name]) for name in wanted)}
+        links = [(c, child) for c in touched & live for child in children(c)]
+        links += [
+            (graph.find(terms[n]), c) for n in self.region.names for c in graph.children(terms[n])
+        ]
+        part = _components(touched, links)
+        groups: dict[int, dict[str, int | str]] = {}
+        for name, new in wanted.items():
+            groups.setdefault(part[graph.find(terms[name])], {})[name] = new
+        return [self._patch(group, choice, names) for group in groups.values()]
+
+    def _same(self, a: int, b: int) -> bool:
+        graph = self.graph
+        return graph.nodes[a][:2] == graph.nodes[b][:2] and graph.children(a) == graph.children(b)
+
+    def _patch(
+        self, wanted: Mapping[str, int | str], choice: Mapping[int, int], names: dict[int, str]
+    ) -> Patch:
+        graph, frame = self.graph, self.program.frame
+        spelt = {eclass: (name, self.terms[name]) for eclass, name in names.items()}
+
+        def unnamed(term: int) -> list[int]:
+            return [choice[eclass] for eclass in graph.children(term) if eclass not in names]
+
+        def build(term: int) -> tuple[Def, int]:
+            """The definition, and the term over exactly the values that it names."""
+            (op, attrs, _), args = graph.nodes[term], [spelt[c] for c in graph.children(term)]
+            exact = graph.add(op, attrs, tuple(arg for _, arg in args), graph.tensor(term))
+            return Def(op, attrs, tuple(name for name, _ in args)), exact
+
+        fresh = {}
+        tops = [new for new in wanted.values() if isinstance(new, int)]
+        for term in in_order((t for top in tops for t in unnamed(top)), unnamed):
+            definition, exact = build(term)
+            name = frame.name_for(definition)
+            fresh[name], spelt[graph.find(term)] = definition, (name, exact)
+            frame.tensors.setdefault(name, graph.tensor(term))
+        changed, pairs = {}, []
+        for name, new in wanted.items():
+            changed[name], exact = (
+                (Def(SAME, (), (new,)), self.terms[new]) if isinstance(new, str) else build(new)
+            )
+            pairs.append((self.terms[name], exact))
+        return Patch(changed, fresh, tuple(graph.explain(pairs)))
+
+    def is_leaf(self, term: int) -> bool:
+        return self.graph.nodes[term].op is LEAF
+
+
+def _components(items: set[int], links: Iterable[tuple[int, int]]) -> dict[int, int]:
+    neighbours: dict[int, list[int]] = {item: [] for item in items}
+    for a, b in links:
+        if a in items and b in items:
+            neighbours[a].append(b)
+            neighbours[b].append(a)
+    part: dict[int, int] = {}
+    for item in sorted(items):
+        pending = [item]
+        while pending:
+            if (found := pending.pop()) not in part:
+                part[found] = item
+                pending += neighbours[found]
+    return part

@@ -1,0 +1,97 @@
+"""A cost model that times single operators on the target, as the search comes to need them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+
+import onnx
+
+from optimizer import feeds
+from optimizer.cache import Cache
+from optimizer.model.storage import Model
+from optimizer.program.frame import INPUT, WEIGHT, Def, Frame
+from optimizer.program.program import Program
+from optimizer.search.costs import Costs, Kernel, Rates, byte_count, flops
+from optimizer.timing import session, windows
+from optimizer.timing.bench import Bench
+from optimizer.timing.session import RunFailed
+from optimizer.translate.writer import SPELLINGS, Unspellable
+from rulegen.ops import OPS
+from rulegen.shapes import Shape
+from rulegen.tensors import Tensor
+
+_WORTH_TIMING_CALLS = 8
+"""Below this many calls' time, a lone timing shows mostly the cost of starting a run."""
+_SAMPLING_SECONDS = 0.02
+
+
+def _floats(*dims: int, const: bool = False) -> Tensor:
+    return Tensor(Shape.of(dims), const=const)
+
+
+class TimedCosts(Costs):
+    def __init__(self, values: Mapping[str, int], frame: Frame, bench: Bench, cache: Cache) -> None:
+        super().__init__(values)
+        self._frame, self._bench, self._cache = frame, bench, cache
+        self._timed: dict[Kernel, float | None] = {}
+        self._calibrate()
+
+    def _calibrate(self) -> None:
+        """Put the estimates for untimed kernels on the scale of this device."""
+        square, long, one = _floats(512, 512), _floats(1 << 18), _floats(1)
+        product = Kernel(OPS["matmul"], (), (square, square._replace(const=True)), square)
+        addition = Kernel(OPS["zip"], ("add",), (long, long), long)
+        times = [
+            self._measure(k) for k in (Kernel(OPS["map"], ("neg",), (one,), one), product, addition)
+        ]
+        self._start = times[0] or 0.0
+        if times[1] and times[2]:
+            work = [max(seconds - self._start, seconds / 4) for seconds in (times[1], times[2])]
+            self.rates = Rates(flops(product) / work[0], 3 * byte_count(long) / work[1])
+
+    def seconds(self, kernel: Kernel) -> float:
+        timed = self._timed.get(kernel)
+        return super().seconds(kernel) if timed is None else timed
+
+    def learn(self, kernels: Iterable[Kernel]) -> bool:
+        learnt = False
+        for kernel in kernels:
+            small = super().seconds(kernel) < _WORTH_TIMING_CALLS * self.rates.call
+            if self.deadline is not None and time.monotonic() > self.deadline:
+                break
+            if not (small or kernel in self._timed or kernel.op not in SPELLINGS):
+                found = self._measure(kernel)
+                self._timed[kernel] = found and max(found - self._start, 0) + self.rates.call
+                learnt = True
+        return learnt
+
+    def _measure(self, kernel: Kernel) -> float | None:
+        key = "kernel", self._bench.conditions, self._frame.opset, kernel
+        if isinstance(cached := self._cache.get(key), float):
+            return cached
+        try:
+            model, feed = self._model_of(kernel)
+            with self._bench.file(model) as path:
+                found = self._bench.call(
+                    session.seconds, self._bench.runtime, path, feed, _SAMPLING_SECONDS
+                )
+        except (RunFailed, Unspellable):
+            return None
+        self._cache.put(key, found)
+        return found
+
+    def _model_of(self, kernel: Kernel) -> tuple[Model, session.Feed]:
+        frame = Frame(windows.shell(self._frame.model), onnx.GraphProto(), "k_")
+        frame.functions = self._frame.functions
+        names = tuple(f"x{position}" for position in range(len(kernel.args)))
+        for name, tensor in zip(names, kernel.args, strict=True):
+            frame.tensors[name] = tensor
+            frame.defs[name] = Def(WEIGHT if tensor.const else INPUT, (name,))
+            if tensor.const:
+                array = feeds.filler(self.concrete(tensor.shape.dims), tensor.dtype, positive=True)
+                frame.weights[name] = frame.model.stored(name, array)
+        frame.tensors["y"], frame.defs["y"] = kernel.result, Def(kernel.op, kernel.attrs, names)
+        program = Program(frame, dict(frame.defs), ["y"])
+        window = windows.Window(["y"], ["y"], [n for n in names if not frame.is_const(n)])
+        return windows.model_of(program, window), windows.feed_for(frame, window, self)

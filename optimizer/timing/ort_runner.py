@@ -1,0 +1,66 @@
+"""Runs and times a model in ONNX Runtime."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+
+from optimizer.errors import TargetError
+
+CPU = "CPUExecutionProvider"
+_SAMPLE_SECONDS = 300e-6
+_MOST_CALLS = 32
+
+
+def provider_named(name: str | None) -> str:
+    available: list[str] = onnxruntime.get_available_providers()
+    for provider in available:
+        if (name or CPU).lower() in (
+            provider.lower(),
+            provider.lower().removesuffix("executionprovider"),
+        ):
+            return provider
+    raise TargetError(f"ONNX Runtime has no provider {name!r}; it has {', '.join(available)}")
+
+
+def describe(provider: str | None) -> dict[str, str]:
+    return {
+        "provider": provider_named(provider),
+        "versions": f"onnxruntime {onnxruntime.__version__}",
+    }
+
+
+class OrtRunner:
+    def __init__(self, path: str, provider: str | None, threads: int, *, optimize: bool = True):
+        options = onnxruntime.SessionOptions()
+        if not optimize:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        # An idle session that spins would take a core from the one being timed.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        provider = provider_named(provider)
+        self._session = onnxruntime.InferenceSession(
+            path, options, providers=[provider], enable_fallback=False
+        )
+        if provider not in self._session.get_providers():
+            raise TargetError(f"{provider} did not start, and timing the CPU instead would mislead")
+
+    def outputs(self, feed: dict[str, Any]) -> list[Any]:
+        return list(self._session.run(None, feed))
+
+    def prepare(self, feed: dict[str, Any]) -> Callable[[], float]:
+        """Warms up. Each call of the result gives one run's seconds."""
+
+        def seconds(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                self._session.run(None, feed)
+            return (time.perf_counter() - start) / calls
+
+        # The first run plans the memory, and the second is the first to use that plan.
+        warm = min(seconds(1), seconds(1))
+        calls = max(1, min(_MOST_CALLS, int(_SAMPLE_SECONDS / warm)))
+        return lambda: seconds(calls)

@@ -1,0 +1,75 @@
+"""Comparing two timers on a machine whose speed drifts."""
+
+from __future__ import annotations
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Effort:
+    """A race ends when its interval is narrow enough, clear of 1, or out of time."""
+
+    seconds: float
+    least_rounds: int
+    margin: float
+    stop_when_clear: bool = True
+
+
+@dataclass(frozen=True)
+class Race:
+    before: float
+    after: float
+    """Median seconds."""
+    speedup: float
+    low: float
+    high: float
+    """The median of the rounds' ratios, and its 95% interval."""
+    rounds: int
+
+    @property
+    def wins(self) -> bool:
+        return self.low > 1
+
+    @property
+    def loses(self) -> bool:
+        return self.high < 1
+
+    @property
+    def gain(self) -> float:
+        """Seconds saved."""
+        return self.before * (1 - 1 / self.speedup)
+
+
+def race(old: Callable[[], float], new: Callable[[], float], effort: Effort) -> Race:
+    """Each round runs both, in a random order, so that drift cancels in its ratio."""
+    rng, deadline = random.Random(0), time.monotonic() + effort.seconds
+    rounds: list[tuple[float, float]] = []
+    while True:
+        if rng.random() < 0.5:
+            rounds.append((old(), new()))
+        else:
+            after = new()
+            rounds.append((old(), after))
+        # Every look is another chance for noise to pass as a result, so they are spaced out.
+        late = time.monotonic() > deadline
+        if len(rounds) % effort.least_rounds == 0 or (late and len(rounds) >= 6):
+            found = summarise(rounds)
+            width = (found.high - found.low) / 2 / found.speedup
+            clear = effort.stop_when_clear and abs(found.speedup - 1) > 3 * width * found.speedup
+            if late or clear or width <= effort.margin:
+                return found
+
+
+def summarise(rounds: list[tuple[float, float]]) -> Race:
+    ratios = sorted(before / max(after, 1e-12) for before, after in rounds)
+    # The ranks that bound a median's 95% interval, whatever the distribution.
+    rank = max(math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios)) - 0.5), 0)
+    before, after = (statistics.median(times) for times in zip(*rounds, strict=True))
+    return Race(
+        before, after, statistics.median(ratios), ratios[rank], ratios[-1 - rank], len(ratios)
+    )

@@ -1,0 +1,135 @@
+"""What runs in the worker process, where a runtime may crash or hang without harm."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+import numpy as np
+
+from optimizer.errors import TargetError
+from optimizer.timing import accuracy, race
+from optimizer.timing.race import Effort, Race
+from rulegen.errors import RulegenError
+
+Feed = dict[str, Any]
+_P, _T = ParamSpec("_P"), TypeVar("_T")
+_CACHE_BYTES = 96 << 20
+
+
+class RunFailed(TargetError):
+    """The runtime refused a model or its inputs."""
+
+
+class Runner(Protocol):
+    def prepare(self, feed: Feed) -> Callable[[], float]: ...
+
+    def outputs(self, feed: Feed) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    threads: int
+    provider: str | None = None
+    optimize: bool = True
+
+
+_runners: dict[tuple[Runtime, str], Runner] = {}
+
+
+def _runner(runtime: Runtime, path: str) -> Runner:
+    if (runtime, path) not in _runners:
+        if runtime.name == "jax":
+            from optimizer.timing.jax_runner import JaxRunner
+
+            _runners[runtime, path] = JaxRunner(path)
+        else:
+            from optimizer.timing.ort_runner import OrtRunner
+
+            _runners[runtime, path] = OrtRunner(
+                path, runtime.provider, runtime.threads, optimize=runtime.optimize
+            )
+    return _runners[runtime, path]
+
+
+def _reporting(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """The runtimes' exceptions share no base class, and not all of them can leave the process."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if type(error) is TargetError:
+                raise
+            text = str(error) if isinstance(error, RulegenError) else " ".join(str(error).split())
+            raise RunFailed(text[:500] or type(error).__name__) from None
+
+    return call
+
+
+def forget(path: str) -> None:
+    for key in [key for key in _runners if key[1] == path]:
+        del _runners[key]
+
+
+@_reporting
+def describe(runtime: Runtime) -> dict[str, str]:
+    if runtime.name == "jax":
+        from optimizer.timing import jax_runner
+
+        return jax_runner.describe()
+    from optimizer.timing import ort_runner
+
+    return ort_runner.describe(runtime.provider)
+
+
+@_reporting
+def load(runtime: Runtime, path: str) -> None:
+    _runner(runtime, path)
+
+
+def run(runtime: Runtime, path: str, feed: Feed) -> None:
+    outputs(runtime, path, feed)
+
+
+@_reporting
+def outputs(runtime: Runtime, path: str, feed: Feed) -> list[Any]:
+    return _runner(runtime, path).outputs(feed)
+
+
+@_reporting
+def error_between(old: tuple[Runtime, str], new: tuple[Runtime, str], feed: Feed) -> float:
+    return accuracy.relative_error(_runner(*old).outputs(feed), _runner(*new).outputs(feed))
+
+
+@_reporting
+def seconds(runtime: Runtime, path: str, feed: Feed, most: float) -> float:
+    """The median of a few runs, which stop once they have taken `most` seconds."""
+    sample = _runner(runtime, path).prepare(feed)
+    times = [sample()]
+    while len(times) < 9 and sum(times) < most:
+        times.append(sample())
+    return statistics.median(times)
+
+
+@_reporting
+def compare(runtime: Runtime, old: str, new: str, feed: Feed, effort: Effort, cold: bool) -> Race:
+    """With `cold`, weights come from memory each time, as they do inside a large model."""
+    timers = [_runner(runtime, path).prepare(feed) for path in (old, new)]
+    first, second = (functools.partial(_after_eviction, t) if cold else t for t in timers)
+    return race.race(first, second, effort)
+
+
+def _after_eviction(timer: Callable[[], float]) -> float:
+    _ballast()[::8].sum()
+    return timer()
+
+
+@functools.cache
+def _ballast() -> Any:
+    return np.ones(_CACHE_BYTES // 8, np.int64)

@@ -1,0 +1,146 @@
+"""A patch with its surroundings, as a model of its own.
+
+Lone kernel times mislead, because fusion and layout changes depend on the neighbours.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import helper
+
+from optimizer import feeds
+from optimizer.model.storage import Model
+from optimizer.program.frame import FOREIGN, INPUT, SIZES, Def, Frame, symbols_of
+from optimizer.program.program import Patch, Program
+from optimizer.search.costs import PRODUCTS, Costs
+from optimizer.translate import inference
+from optimizer.translate.emitting import Emitter
+
+_HOPS, _MOST_NEIGHBOURS, _MOST_PRODUCTS = 7, 40, 4
+_CHEAP_CONV_SECONDS = 1.5e-3
+
+
+class Window(NamedTuple):
+    names: list[str]
+    outputs: list[str]
+    inputs: list[str]
+
+
+def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: Costs) -> Window:
+    """The cheap operators near `core`, up to the next products. `reads` must be there too."""
+    frame, defs = program.frame, program.defs
+    inside = dict.fromkeys(core)
+    budget = sum(costs.of(program, name) for name in inside)
+    most, products = len(inside) + _MOST_NEIGHBOURS, 0
+    edge = [(name, upward) for name in inside for upward in (True, False)]
+    for _ in range(_HOPS):
+        reached = []
+        for name, upward in edge:
+            for other in defs[name].args if upward else program.users[name]:
+                if (
+                    not other
+                    or other in inside
+                    or len(inside) >= most
+                    or not _is_plain(program, other)
+                ):
+                    continue
+                if (kind := defs[other].op.name) in PRODUCTS:
+                    # A convolution decides the layout of what stands next to it.
+                    limit = 4 * budget + _CHEAP_CONV_SECONDS if kind == "conv" else budget
+                    if products >= _MOST_PRODUCTS or costs.of(program, other) > limit:
+                        continue
+                    products += 1
+                else:
+                    reached.append((other, upward))
+                inside[other] = None
+        edge = reached
+    names = sorted(inside, key=program.position.__getitem__)
+    outputs = [n for n in names if any(user not in inside for user in program.users[n])]
+    args = (*(arg for name in names for arg in defs[name].args), *reads)
+    inputs = [a for a in dict.fromkeys(args) if a not in inside and not frame.is_const(a)]
+    return Window(names, outputs, inputs)
+
+
+def _is_plain(program: Program, name: str) -> bool:
+    """Whether it can run on random inputs."""
+    frame, definition = program.frame, program.defs[name]
+    values = (name, *definition.args)
+    if (
+        definition.op in (INPUT, SIZES)
+        or frame.is_const(name)
+        or not all(v in frame.tensors for v in values)
+    ):
+        return False
+    if definition.op is FOREIGN:
+        tensors = (frame.tensors[value] for value in values)
+        lasting = all(source != name for source, _ in frame.sources.values())
+        return (
+            lasting
+            and len(definition.attrs[0].key) > 1
+            and all(t.const or t.dtype == "float32" for t in tensors)
+        )
+    return True
+
+
+def excerpt(program: Program, window: Window, patch: Patch | None = None) -> Program:
+    """The window as a program, with or without the patch."""
+    frame = program.frame
+    given = {name: Def(INPUT, (name,)) for name in window.inputs}
+    defs: ChainMap[str, Def] = ChainMap({}, given, program.defs)
+    if patch:
+        defs.update(program.additions(patch))
+    return Program(frame, defs, window.outputs, partial=True)
+
+
+def shell(model: Model) -> Model:
+    """An empty model with the same opsets and access to the same weights."""
+    proto = onnx.ModelProto(
+        ir_version=max(model.proto.ir_version, 4), opset_import=model.proto.opset_import
+    )
+    return Model(proto, dict(model.blobs))
+
+
+def model_of(program: Program, window: Window, symbols: Iterable[str] = ()) -> Model:
+    frame, model = program.frame, shell(program.frame.model)
+    graph = model.proto.graph
+    graph.name = "window"
+    sources = {symbol: (_carrier(frame, symbol), 1) for symbol in symbols}
+    for symbol, (name, _) in sources.items():
+        graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [0, symbol]))
+    for name in window.inputs:
+        graph.input.append(helper.make_value_info(name, inference.type_of(frame.tensors[name])))
+    for name in window.outputs:
+        kind = inference.element_type(frame.tensors[name].dtype)
+        graph.output.append(helper.make_tensor_value_info(name, kind, None))
+    Emitter(program, model, graph, sources.__getitem__).run(program.order, window.outputs)
+    return model
+
+
+def _carrier(frame: Frame, symbol: str) -> str:
+    """An empty input whose only purpose is to have a size."""
+    return f"{frame.prefix}size_{symbol}"
+
+
+def symbols_in(*programs: Program) -> list[str]:
+    """The size symbols that spelling these could need."""
+    found: set[str] = set()
+    for program in programs:
+        for name in program.order:
+            found.update(
+                symbols_of((*program.defs[name].attrs, program.frame.tensors[name].shape.dims))
+            )
+    return sorted(found)
+
+
+def feed_for(
+    frame: Frame, window: Window, costs: Costs, symbols: Iterable[str] = ()
+) -> dict[str, Any]:
+    feed = {_carrier(frame, s): feeds.filler((0, costs.values[s]), "float32") for s in symbols}
+    for seed, name in enumerate(window.inputs):
+        tensor = frame.tensors[name]
+        feed[name] = feeds.filler(costs.concrete(tensor.shape.dims), tensor.dtype, seed=seed)
+    return feed

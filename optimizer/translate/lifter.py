@@ -1,0 +1,166 @@
+"""What the function that lifts one ONNX operator works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from optimizer.program import constants
+from optimizer.program.frame import SIZES, WEIGHT, Def, Frame
+from optimizer.translate.symbols import Symbols
+from rulegen.conditions import Condition
+from rulegen.numbers import Array
+from rulegen.ops import OPS
+from rulegen.shapes import Shape
+from rulegen.sizes import Size
+from rulegen.tensors import Tensor, result_of
+
+LIFTED_TYPES = ("float32", "float64", "float16", "int64", "int32", "bool")
+LARGEST_CONTENTS = 1024
+
+
+class Skip(Exception):
+    """The node is not one that our operators express exactly, so it passes through."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Skip
+
+
+class Lifter:
+    """One node. Its definitions reach the frame only if the whole node can be lifted."""
+
+    def __init__(self, frame: Frame, symbols: Symbols, node: onnx.NodeProto, inputs: list[str]):
+        self.frame, self.symbols, self.node, self.inputs = frame, symbols, node, inputs
+        self.opset = frame.opset
+        self.defs: dict[str, Def] = {}
+        self.valid: list[Condition] = []
+        """What must be true of the sizes, given that the node runs."""
+        self.doubts: list[Condition] = []
+        """The translation is right only if the rest of the model turns out to imply these."""
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        for attribute in self.node.attribute:
+            if attribute.name == name:
+                value = onnx.helper.get_attribute_value(attribute)
+                if isinstance(value, bytes):
+                    return value.decode(errors="replace")
+                return tuple(value) if isinstance(value, list) else value
+        return default
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and bool(self.inputs[position])
+
+    def input(self, position: int) -> str:
+        require(self.has(position))
+        return self.inputs[position]
+
+    def tensor(self, name: str) -> Tensor:
+        require(name in self.frame.tensors)
+        return self.frame.tensors[name]
+
+    def dims(self, name: str) -> tuple[Size, ...]:
+        return self.tensor(name).shape.dims
+
+    def axis(self, axis: int, rank: int) -> int:
+        require(-rank <= axis < rank)
+        return axis % rank - rank
+
+    def holds(self, condition: Condition) -> bool:
+        return self.frame.known.holds(condition)
+
+    def array(self, name: str) -> Array:
+        """The value of a small constant."""
+        tensor = self.tensor(name)
+        require(tensor.const and np.prod(tensor.shape.dims) <= LARGEST_CONTENTS)
+        return constants.value_of(self.frame, self.frame.defs, name)
+
+    def contents(self, name: str) -> Array:
+        """The elements of a small integer tensor, as sizes."""
+        if (known := self.symbols.contents.get(name)) is not None:
+            return known
+        require(self.tensor(name).dtype in ("int64", "int32", "bool"))
+        return self.array(name).astype(object)
+
+    def sizes(self, position: int, attribute: str = "", default: Any = None) -> tuple[Size, ...]:
+        """A list that is an input in newer opsets, and an attribute in older ones."""
+        if self.has(position):
+            return tuple(self.contents(self.inputs[position]).ravel())
+        found: tuple[Size, ...] | None = self.attr(attribute, default)
+        if found is None:
+            raise Skip
+        return found
+
+    def ints(self, position: int, attribute: str = "", default: Any = None) -> tuple[int, ...]:
+        found = self.sizes(position, attribute, default)
+        numbers = tuple(size for size in found if isinstance(size, int))
+        require(len(numbers) == len(found))
+        return numbers
+
+    def op(self, name: str, attrs: tuple[Any, ...], *args: str) -> str:
+        definition, operands = Def(OPS[name], attrs, args), tuple(map(self.tensor, args))
+        require(all(operand.dtype in LIFTED_TYPES for operand in operands))
+        tensor, valid = result_of(definition.op, attrs, operands)
+        require(valid is not False)
+        require(not tensor.const or constants.computable(definition, operands[0].dtype))
+        if name in ("zip", "where", "matmul"):
+            own = 2 * (name == "matmul")
+            outer = self.symbols.broadcast(
+                [x.shape.dims[: len(x.shape.dims) - own] for x in operands]
+            )
+            if outer is None:
+                raise Skip
+            tensor = tensor._replace(shape=Shape.of(outer + tensor.shape.dims[len(outer) :]))
+        self.valid.append(valid)
+        return self._define(definition, tensor)
+
+    def reshape(self, dims: Sequence[Size], x: str) -> str:
+        return self.op("reshape", (tuple(dims),), x)
+
+    def literal(self, contents: Array, dtype: str) -> str:
+        """A tensor of sizes."""
+        elements = tuple(v.item() if isinstance(v, np.generic) else v for v in contents.flat)
+        const = all(isinstance(element, int) for element in elements)
+        require(dtype == "bool" or all(_fits(v, dtype) for v in elements if isinstance(v, int)))
+        definition = Def(SIZES, (elements, contents.shape, dtype))
+        return self._define(definition, Tensor(Shape.of(contents.shape), dtype, const))
+
+    def stored(self, tensor: onnx.TensorProto) -> str:
+        """A small tensor from an attribute."""
+        array = self.frame.model.array(tensor)
+        require(array.dtype.name in LIFTED_TYPES)
+        key = f"{self.frame.prefix}{array.dtype}{array.shape}{array.tobytes().hex()}"
+        self.frame.weights[key] = tensor
+        return self._define(
+            Def(WEIGHT, (key,)), Tensor(Shape.of(array.shape), array.dtype.name, True)
+        )
+
+    def _define(self, definition: Def, tensor: Tensor) -> str:
+        name = self.frame.name_for(definition)
+        self.defs[name] = definition
+        self.frame.tensors.setdefault(name, tensor)
+        return name
+
+
+def _fits(value: int, dtype: str) -> bool:
+    return bool(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
+
+
+Lift: TypeAlias = Callable[[Lifter], str | list[str]]
+LIFTS: dict[str, list[Lift]] = {}
+
+
+def lifts(*op_types: str, first: bool = False) -> Callable[[Lift], Lift]:
+    """Enter a function that gives the values for a node's outputs, or raises `Skip`."""
+
+    def enter(function: Lift) -> Lift:
+        for op_type in op_types:
+            functions = LIFTS.setdefault(op_type, [])
+            functions.insert(0 if first else len(functions), function)
+        return function
+
+    return enter

@@ -1,0 +1,189 @@
+"""Deciding which definitions are written together as one ONNX node, and which are folded."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from optimizer.program.frame import FOREIGN, INPUT, WEIGHT, Def, Origin, bytes_of, symbols_of
+from optimizer.program.program import Program
+from optimizer.translate.writer import Value, Writer
+from rulegen.ops import OPS
+from rulegen.shapes import Shape, covers
+from rulegen.sizes import Size
+
+_ALWAYS_FOLDED_BYTES = 256
+
+
+class Unit(NamedTuple):
+    """Either a node of the model with new connections, or a way to spell a new one."""
+
+    outputs: tuple[str, ...]
+    inputs: tuple[str, ...]
+    node: onnx.NodeProto | None = None
+    spell: Callable[[Writer, list[Value]], str] | None = None
+    reads: tuple[str, ...] = ()
+    """Further values that must be there first."""
+
+
+class Planner:
+    """The units for the values in `order` that the outputs need, in an order that runs."""
+
+    def __init__(self, program: Program, order: Sequence[str], outputs: Sequence[str]) -> None:
+        self.program, self.frame = program, program.frame
+        self._inside = set(order)
+        self._siblings: dict[object, list[str]] = defaultdict(list)
+        self._alone: dict[str, bool] = {}
+        for name in order:
+            op, attrs, args = program.defs[name]
+            if op is FOREIGN or op.name == "slice":
+                self._siblings[attrs[0], args].append(name)
+            if self.frame.is_const(name):
+                self._alone[name] = len(program.users[name]) == 1 and all(
+                    self._alone.get(arg, False) or self._is_small(arg) for arg in args
+                )
+        needed = set(map(program.resolve, outputs))
+        placed: dict[str, Unit] = {}
+        self.made: set[str] = set()
+        for name in reversed(order):
+            if name in needed and name not in self.made and program.defs[name].op is not INPUT:
+                if not self.is_stored(name):
+                    unit = self._unit(name)
+                    self.made.update(unit.outputs)
+                    needed.update(map(program.resolve, filter(None, unit.inputs + unit.reads)))
+                    live = (n for n in unit.outputs if n in self._inside)
+                    placed[min(live, key=program.position.__getitem__)] = unit
+        self.units = [placed[name] for name in order if name in placed]
+
+    def _is_small(self, name: str) -> bool:
+        return bytes_of(self.frame.tensors[name]) <= _ALWAYS_FOLDED_BYTES
+
+    def is_stored(self, name: str) -> bool:
+        """Whether a value becomes an initializer. A fold that would grow the file does not."""
+        frame, definition = self.frame, self.program.defs[name]
+        if definition.op is WEIGHT or not frame.is_const(name):
+            return definition.op is WEIGHT
+        if name not in self._inside or self._is_small(name):
+            return True
+        if name.startswith(frame.prefix):
+            return definition.op.name != "expand"
+        sources = [frame.tensors[arg] for arg in definition.args]
+        return bytes_of(frame.tensors[name]) <= sum(map(bytes_of, sources)) and all(
+            self._is_small(arg) or (self._alone.get(arg, False) and self.is_stored(arg))
+            for arg in definition.args
+        )
+
+    def _unit(self, name: str) -> Unit:
+        definition = self.program.defs[name]
+        if definition.op is FOREIGN:
+            return self._foreign(definition)
+        origin = self.frame.origins.get(name)
+        if origin and self._is_intact(origin):
+            return Unit(self._outputs(origin.node.output), tuple(origin.node.input), origin.node)
+        return self._with_bias(name) or self._split(name) or self._plain(name, definition)
+
+    def _outputs(self, names: Sequence[str]) -> tuple[str, ...]:
+        """A node's outputs. One that is stored instead needs another name here."""
+        resolve, prefix = self.program.resolve, self.frame.prefix
+        return tuple(
+            f"{prefix}unused_{n}" if n and (resolve(n) != n or self.is_stored(n)) else n
+            for n in names
+        )
+
+    def _foreign(self, definition: Def) -> Unit:
+        node, args = definition.attrs[0].node, iter(definition.args)
+        outputs = [name and f"{self.frame.prefix}unused_{name}" for name in node.output]
+        for name in self._siblings[definition.attrs[0], definition.args]:
+            if not self.is_stored(name):
+                outputs[self.program.defs[name].attrs[1]] = name
+        inputs = tuple(name and next(args) for name in node.input)
+        return Unit(tuple(outputs), inputs, node, reads=tuple(args))
+
+    def _is_intact(self, origin: Origin) -> bool:
+        program, frame, node = self.program, self.frame, origin.node
+        read = set()
+        for name, definition in origin.defs.items():
+            found = program.resolve(name)
+            if program.resolved(program.defs[found]) != program.resolved(definition):
+                return False
+            if name in node.output:
+                if found != name:
+                    return False
+            elif not frame.is_const(name) and not self._is_private(found):
+                return False
+            read.update(map(program.resolve, definition.args))
+        return bool(read) and all(
+            program.resolve(name) in read or frame.is_const(name) for name in node.input if name
+        )
+
+    def _is_private(self, name: str) -> bool:
+        return name in self._inside and len(self.program.users[name]) == 1
+
+    def _plain(self, name: str, definition: Def) -> Unit:
+        def spell(out: Writer, args: list[Value]) -> str:
+            out.lifted = name in self.frame.defs
+            return out.spell(definition, self.frame.tensors[name], args)
+
+        return Unit((name,), definition.args, spell=spell, reads=self.program.reads(definition))
+
+    def _with_bias(self, name: str) -> Unit | None:
+        """A Conv or a Gemm, for a product that is only added to."""
+        frame, defs = self.frame, self.program.defs
+        if defs[name][:2] != (OPS["zip"], ("add",)) or frame.tensors[name].dtype != "float32":
+            return None
+        product, bias = defs[name].args
+        inner, result, shift = defs[product], frame.tensors[product], frame.tensors[bias].shape
+        if not (self._is_private(product) and frame.known.holds(covers(result.shape, shift))):
+            return None
+        rank = len(result.shape.dims)
+        if inner.op.name == "matmul" and rank == 2 and frame.is_const(bias):
+            return Unit((name,), (*inner.args, bias), spell=_gemm)
+        if inner.op.name != "conv" or not frame.is_const(bias):
+            return None
+        channels = result.shape.dims[1]
+        if any(shift.dim(axis) != 1 for axis in range(-rank, 0) if axis != 1 - rank):
+            return None
+        flat = self._derived("reshape", (shift.dim(1 - rank),), bias)
+        vector = (
+            self._derived("expand", (channels,), flat) if channels != shift.dim(1 - rank) else flat
+        )
+        return self._plain(name, inner._replace(args=(*inner.args, vector)))
+
+    def _derived(self, op: str, dims: tuple[Size, ...], source: str) -> str:
+        name = self.frame.name_for(definition := Def(OPS[op], (dims,), (source,)))
+        self.program.defs.setdefault(name, definition)
+        self.frame.tensors.setdefault(
+            name, self.frame.tensors[source]._replace(shape=Shape.of(dims))
+        )
+        return name
+
+    def _split(self, name: str) -> Unit | None:
+        """A Split, for slices that cover an axis from end to end."""
+        defs = self.program.defs
+        if defs[name].op.name != "slice" or self.frame.is_const(name):
+            return None
+        (axis, *_), (whole,) = defs[name].attrs, defs[name].args
+        free = [n for n in self._siblings[axis, (whole,)] if n not in self.made]
+        if len(free) < 2 or any(symbols_of(defs[n].attrs) for n in free):
+            return None
+        parts = sorted(free, key=lambda n: defs[n].attrs)
+        dims = self.frame.tensors[whole].shape.dims
+        ends = [0, *(defs[n].attrs[2] for n in parts)]
+        if [*(defs[n].attrs[1] for n in parts), dims[axis]] != ends:
+            return None
+        lengths = [b - a for a, b in itertools.pairwise(ends)]
+
+        def spell(out: Writer, args: list[Value]) -> str:
+            if out.opset < 13:
+                return out.node("Split", args[0].name, axis=axis + len(dims), split=lengths)
+            return out.node("Split", args[0].name, out.constant(lengths), axis=axis + len(dims))
+
+        return Unit(tuple(parts), (whole,), spell=spell)
+
+
+def _gemm(out: Writer, args: list[Value]) -> str:
+    return out.node("Gemm", *(arg.name for arg in args))

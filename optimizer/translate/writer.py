@@ -1,0 +1,161 @@
+"""What the function that spells one of our operators in ONNX works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from optimizer.program.frame import SIZES, WEIGHT, Def, Frame
+from rulegen import sizes
+from rulegen.conditions import at_most
+from rulegen.numbers import Array
+from rulegen.ops import OPS, Op
+from rulegen.sizes import Atom, Size
+from rulegen.tensors import Tensor
+
+
+class Unspellable(Exception):
+    """The model's opset has no way to say this."""
+
+
+class Value(NamedTuple):
+    name: str
+    tensor: Tensor
+
+    @property
+    def dims(self) -> tuple[Size, ...]:
+        return self.tensor.shape.dims
+
+
+class Draft(NamedTuple):
+    op_type: str
+    inputs: tuple[str, ...]
+    outputs: list[str]
+    attrs: dict[str, Any]
+
+
+class Writer:
+    """Collects nodes. Helper values, such as shapes, are made once."""
+
+    def __init__(self, frame: Frame, source: Callable[[str], tuple[str, int]] | None = None):
+        self.frame, self.opset = frame, frame.opset
+        self.drafts: list[Any] = []
+        self.arrays: dict[str, Array] = {}
+        self.lifted = False
+        """The definition is the model's own, so its quirks are not ours to avoid."""
+        self._source = source or frame.sources.__getitem__
+        self._made: dict[Any, str] = {}
+        self._shared: set[str] = set()
+
+    def needs(self, opset: int) -> None:
+        if self.opset < opset:
+            raise Unspellable
+
+    def _name(self) -> str:
+        return f"{self.frame.prefix}{len(self.drafts) + len(self.arrays)}"
+
+    def node(self, op_type: str, *inputs: str, **attrs: Any) -> str:
+        self.drafts.append(Draft(op_type, inputs, [name := self._name()], attrs))
+        return name
+
+    def shared(self, op_type: str, *inputs: str, **attrs: Any) -> str:
+        key = op_type, inputs, repr(attrs)
+        if key not in self._made:
+            self._made[key] = self.node(op_type, *inputs, **attrs)
+            self._shared.add(self._made[key])
+        return self._made[key]
+
+    def is_shared(self, name: str) -> bool:
+        return name in self._shared
+
+    def constant(self, value: Any, dtype: str = "int64") -> str:
+        array = np.asarray(value, dtype)
+        key = dtype, array.shape, array.tobytes()
+        if key not in self._made:
+            self._made[key] = name = self._name()
+            self.arrays[name] = array
+        return self._made[key]
+
+    def sizes(self, values: Sequence[Size], near: Value | None = None) -> str:
+        """A vector of sizes. One that is hard to compute is read from `near`, if that has it."""
+        if all(isinstance(size, int) for size in values):
+            return self.constant(values)
+        parts = [self._size(size, near) for size in values]
+        return parts[0] if len(parts) == 1 else self.shared("Concat", *parts, axis=0)
+
+    def _dim(self, name: str, axis: int) -> str:
+        return self.shared("Gather", self.shared("Shape", name), self.constant([axis]))
+
+    def _size(self, size: Size, near: Value | None = None) -> str:
+        if isinstance(size, int):
+            return self.constant([size])
+        if near and size in near.dims and not is_polynomial(size):
+            return self._dim(near.name, near.dims.index(size))
+        total = ""
+        for monomial, scale in size.terms:
+            factors = [*map(self._atom, monomial)]
+            term = factors.pop() if scale == 1 and factors else self.constant([scale])
+            for factor in factors:
+                term = self.shared("Mul", term, factor)
+            total = self.shared("Add", total, term) if total else term
+        return total
+
+    def _atom(self, atom: Atom) -> str:
+        if not atom.function:
+            return self._dim(*self._source(atom))
+        a, b, *rest = map(self._size, atom.args)
+        if atom.function == "div":
+            if not self.frame.known.holds(at_most(0, atom.args[0])):
+                self.needs(10)  # Div rounds towards zero, not down.
+                a = self.shared("Sub", a, self.shared("Mod", a, b))
+            return self.shared("Div", a, b)
+        self.needs(9)
+        if atom.function == "unless_one":
+            return self.shared("Where", self.shared("Equal", a, self.constant([1])), *rest, b)
+        less = self.shared("Less", a, b)
+        return self.shared("Where", less, *((a, b) if atom.function == "min" else (b, a)))
+
+    def spell(self, definition: Def, result: Tensor, args: Sequence[Value]) -> str:
+        """The name of a value that equals the definition."""
+        return SPELLINGS[definition.op](self, result, *definition.attrs, *args)
+
+
+def is_polynomial(size: Size) -> bool:
+    return not any(atom.function for monomial, _ in sizes.terms_of(size) for atom in monomial)
+
+
+Spell: TypeAlias = Callable[..., str]
+SPELLINGS: dict[Op, Spell] = {}
+
+
+def spells(*names: str) -> Callable[[Spell], Spell]:
+    """Enter a function of the writer, the result's `Tensor`, the attributes and the operands."""
+
+    def enter(function: Spell) -> Spell:
+        SPELLINGS.update((OPS.get(name, SIZES), function) for name in names)
+        return function
+
+    return enter
+
+
+def op_types(
+    frame: Frame, definition: Def, result: Tensor, args: Sequence[Tensor], *, lifted: bool = False
+) -> set[str] | None:
+    """The ONNX operators that spell a definition, or None if the opset cannot."""
+    if definition.op not in SPELLINGS:
+        return None
+    out = Writer(frame)
+    out.lifted = lifted
+    try:
+        out.spell(definition, result, [Value("", tensor) for tensor in args])
+    except Unspellable:
+        return None
+    return {draft.op_type for draft in out.drafts}
+
+
+def can_spell(frame: Frame, definition: Def, result: Tensor, *, lifted: bool = False) -> bool:
+    args = [frame.tensors[arg] for arg in definition.args]
+    stored = definition.op is WEIGHT
+    return stored or op_types(frame, definition, result, args, lifted=lifted) is not None
