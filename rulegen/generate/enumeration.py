@@ -121,22 +121,13 @@ class Enumeration:
 
     def _grow(self, size: int, *, last: bool) -> None:
         masks = np.array(self._masks)
-        entries = self._entries
         stacks, rows = self._stacks()
-        for arity in sorted({OPS[entry.op].arity for entry in entries}):
+        for arity in sorted({OPS[entry.op].arity for entry in self._entries}):
             for shapes, operands in self._operands(size, arity):
                 reads = np.bitwise_or.reduce(masks[operands], 1)
                 # A graph of constants alone is for constant folding, and not for a rule.
                 operands = operands[self._wanted[reads] if last else reads != 0]
-                uses = (
-                    (entry.op, attrs)
-                    for entry in entries
-                    if OPS[entry.op].arity == arity
-                    for attrs in entry.attributes(self.world.axes, *shapes)
-                )
-                for name, attrs in dict.fromkeys(uses):
-                    if (result := _result(name, attrs, shapes)) is None:
-                        continue
+                for (name, attrs), result in self._uses(shapes).items():
                     step = _BATCH_ELEMENTS // max(map(math.prod, (result, *shapes)))
                     for start in range(0, len(operands), step):
                         batch = operands[start : start + step]
@@ -144,6 +135,16 @@ class Enumeration:
                         values = _evaluate(OPS[name], attrs, args, batch, self.numbers)
                         values = values.reshape(len(batch), *result)
                         self._admit(name, attrs, batch, values, None if last else size)
+
+    def _uses(self, shapes: tuple[Dims, ...]) -> dict[tuple[str, Attrs], Dims]:
+        """The operators and attributes that are valid on these shapes, and what they give."""
+        return {
+            (entry.op, attrs): result
+            for entry in self._entries
+            if OPS[entry.op].arity == len(shapes)
+            for attrs in entry.attributes(self.world.axes, *shapes)
+            if (result := _result(entry.op, attrs, shapes)) is not None
+        }
 
     def _admit(
         self, op: str, attrs: Attrs, operands: Array, values: Array, size: int | None
@@ -174,8 +175,9 @@ class Enumeration:
             if sum(sizes) == size - 1:
                 for groups in itertools.product(*(self._levels[n].items() for n in sizes)):
                     shapes, ids = zip(*groups, strict=True)
-                    grid = np.meshgrid(*ids, indexing="ij")
-                    yield shapes, np.stack(grid, -1).reshape(-1, arity)
+                    if self._uses(shapes):
+                        grid = np.meshgrid(*ids, indexing="ij")
+                        yield shapes, np.stack(grid, -1).reshape(-1, arity)
         if arity == 2 and size > 1:
             yield from self._sharing(size)
 

@@ -83,8 +83,12 @@ class Walk:
     def steps(self, good: list[Env], count: int) -> Iterator[Env]:
         """New matches, each near one in `good`, to which the caller adds."""
         rng = self.rng
-        moves: list[Callable[[Env], None]] = [self._resize_axis, self._resize_equal] * 2
-        moves += [self._resize_one, self._rerank, self._rerank, self._swap_axes]
+        moves: list[Callable[[Env], None]] = [
+            self._resize_axis,
+            self._resize_equal,
+            self._rerank,
+        ] * 2
+        moves += [self._resize_one, self._borrow_shape, self._swap_axes]
         moves += [self._reassign] * min(len(self.attributes) * 2, 4)
         moves += [self._double_groups] * bool(self._convolutions)
         for _ in range(count):
@@ -147,6 +151,13 @@ class Walk:
             dims = env[name].shape.dims
             dims = dims[1:] if lead is None else (lead, *dims)[-_HIGHEST_RANK:]
             env[name] = env[name]._replace(shape=Shape.of(dims))
+
+    def _borrow_shape(self, env: Env) -> None:
+        """A shape that broadcasts against another tensor's, along one or two of its axes."""
+        name, other = self.rng.choice(self.tensors), self.rng.choice(self.tensors)
+        dims, kept = env[other].shape.dims, (self._axis(env), self._axis(env))
+        borrowed = (dims[axis] if axis in kept else 1 for axis in range(-len(dims), 0))
+        env[name] = env[name]._replace(shape=Shape.of(borrowed))
 
     def _swap_axes(self, env: Env) -> None:
         a, b = self._axis(env), self._axis(env)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from rulegen import sampling
 from rulegen.evaluation import Env, value_of
 from rulegen.generate.examples import Walk, agrees, shapes_of
 from rulegen.numbers import Array
@@ -23,6 +25,8 @@ _STEPS = 350
 _ENOUGH_WITHOUT_FAULT = 30
 _MOST_CONDITIONS = 4
 _MOST_GUESSES = 6
+_COMMON = 0.6
+_DRAWS = 200
 
 
 def _conditions(rule: Rule, env: Env) -> Iterator[str]:
@@ -57,12 +61,21 @@ def _conditions(rule: Rule, env: Env) -> Iterator[str]:
         yield from (f"{i} == {j}" for j in ends if j > i)
         for x, k, test in itertools.product(tensors, axes, ("<=", ">=", "==")):
             yield f"{i} {test} dim({x}, {k})"
+    if {"pads", "margin"} <= attributes.keys():
+        yield " and ".join(f"item(pads, {n}) >= item(margin, {n})" for n in range(len(env["pads"])))
     for name in (name for name, kind in attributes.items() if kind is Attr.SIZES):
+        yield f"len({name}) == {len(env[name])}"
         yield from (f"{name} == shape({x})" for x in tensors)
     yield from (f"dim({x}, {k}) == 1" for x in tensors for k in places)
+    if images:
+        # The axes of an image go together, so each of these counts as one condition.
+        for x, count in itertools.product(tensors, (2, 3, 4)):
+            yield " and ".join(f"dim({x}, {k}) == 1" for k in fixed[-count:])
+        for x, y in pairs:
+            yield " and ".join(f"dim({x}, {k}) == dim({y}, {k})" for k in fixed[-2:])
     yield from (f"dim({x}, {k}) == dim({y}, {k})" for x, y in pairs for k in places)
-    yield from (f"rank({x}) + {k} >= 0" for x in tensors for k in axes)
     yield from (f"rank({x}) {test}" for x in tensors for test in (">= 2", "<= 2", "<= 1", "<= 4"))
+    yield from (f"rank({x}) + {k} >= 0" for x in tensors for k in axes)
     yield from (f"rank({x}) >= len({p})" for x in tensors for p in perms)
     yield from (f"rank({x}) <= rank({y})" for x, y in ordered)
     yield from (f"rank({x}) == rank({y})" for x, y in pairs)
@@ -71,25 +84,26 @@ def _conditions(rule: Rule, env: Env) -> Iterator[str]:
     yield from (f"same_shape({x}, {y})" for x, y in pairs)
     yield from (f"rank({x}) == 0" for x in tensors)
     yield from (f"rank({x}) + {k} < 0" for x in tensors for k in axes)
-    if images:
+    if any(node.op.name.endswith("_kernel") for node in nodes):
         yield from (f"rest(shape({x}), 2) == [3, 3]" for x in tensors)
         yield from (f"dim({x}, -3) == dim({y}, -4)" for x in tensors for y in tensors)
     if reach == 2:
         yield from (f"dim({x}, -1) == dim({y}, -2)" for x in tensors for y in tensors)
-    yield from (f"dim({x}, {k}) >= 1" for x in tensors for k in axes)
+    yield from (f"dim({x}, {k}) >= 1" for x in tensors for k in places)
 
 
 @functools.cache
-def _parsed(text: str) -> tuple[Expr, tuple[str, ...]]:
-    condition = parse_expression(text)
-    return condition, tuple(sorted(names_in(condition)))
+def _parsed(text: str) -> tuple[tuple[Expr, ...], tuple[str, ...]]:
+    parts = tuple(map(parse_expression, text.split(" and ")))
+    return parts, tuple(sorted(set().union(*map(names_in, parts))))
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _is_true(text: str, *values: object) -> bool:
-    condition, names = _parsed(text)
+    parts, names = _parsed(text)
+    env = dict(zip(names, values, strict=True))
     try:
-        return value_of(condition, dict(zip(names, values, strict=True))) is True
+        return all(value_of(part, env) is True for part in parts)
     except Invalid:
         return False
 
@@ -161,8 +175,33 @@ class Inference:
                 if chosen is None or self._is_long(chosen):
                     return
                 self._guard = [self._conditions[column] for column in chosen]
-            guards = (_parsed(text)[0] for text in self._guard)
-            yield replace(self._rule, guards=(*self._rule.guards, *guards))
+            yield self._with(self._guard)
+
+    def tightened(self, prove: Callable[[Rule], Rule | None]) -> Rule | None:
+        """The rule with what else its proof needs, among conditions that cost few matches.
+
+        The walk seldom meets a fault that takes several sizes of 0 and 1 at once.
+        """
+        shares = self._table(self.matches()).mean(0)
+        cheap = [n for n in np.argsort(-shares, kind="stable") if shares[n] > _COMMON]
+        extra = [self._conditions[n] for n in cheap if self._conditions[n] not in self._guard]
+        if not extra or not prove(self._with(self._guard + extra)):
+            return None
+        needed: list[str] = []
+
+        def suffices(count: int) -> bool:
+            return prove(self._with(self._guard + needed + extra[:count])) is not None
+
+        # The shortest start of the list that suffices ends in a condition that is needed.
+        while count := bisect.bisect_left(range(len(extra)), True, key=suffices):
+            needed.append(extra[count - 1])
+            extra = extra[: count - 1]
+        self._guard = [text for text in self._conditions if text in self._guard + needed]
+        return self._with(self._guard)
+
+    def _with(self, guard: list[str]) -> Rule:
+        parts = (part for text in guard for part in _parsed(text)[0])
+        return replace(self._rule, guards=tuple(dict.fromkeys((*self._rule.guards, *parts))))
 
     def _is_long(self, chosen: list[int]) -> bool:
         """A condition that fixes a list does not count: its value will replace the variable."""
@@ -180,6 +219,13 @@ class Inference:
                     self._bad.append(env)
                     faults += 1
         return faults > 0
+
+    def finds_distant_fault(self) -> bool:
+        """The same among matches drawn from nothing, whose ranks and lists the walk seldom has."""
+        drawn = sampling.matches(self._with(self._guard), random.Random(0), _DRAWS)
+        faults = [env for env in drawn if not agrees(self._rule, env)]
+        self._bad += faults
+        return bool(faults)
 
     def matches(self) -> list[Env]:
         """The good matches that the guard lets in, the starting one first."""

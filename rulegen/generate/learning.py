@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from rulegen.evaluation import Env
 from rulegen.generate.derivation import Instance, joins, reaches
 from rulegen.generate.graphs import Candidate, Side, inputs_of, parts, size_of
 from rulegen.generate.guards import Inference
 from rulegen.generate.patterns import generalised
 from rulegen.generate.rulebook import Book, rule_set
-from rulegen.generate.scopes import scopes_for
+from rulegen.generate.scopes import scope_for
 from rulegen.generate.spelling import without_pinned
 from rulegen.rewriting.saturate import Limits, RuleSet
 from rulegen.rules import Rule
@@ -94,8 +96,10 @@ def learn(rules: Book, instance: Instance, seed: int) -> list[Learned]:
     return learned
 
 
-def _proof(rule: Rule) -> Rule | None:
+def _proof(guess: Rule, example: Env, *, wide: bool) -> Rule | None:
     """In a process of its own, so that when Z3 hangs a narrower scope can still be tried."""
+    rule = without_pinned(guess)
+    rule = replace(rule, scope=scope_for(rule, example, wide=wide))
     try:
         return _PROVER.call(jobs.attempt, rule, timeout=_PROOF_SECONDS)
     except WorkerLost:
@@ -108,23 +112,35 @@ def _rule_for(instance: Instance, seed: int) -> Learned:
     if not spellings:
         return Learned(instance.as_rule())
     inference = Inference(spellings, example, random.Random(seed))
-    for rule in map(without_pinned, inference.guesses()):
-        if floats.new_divisor(rule) is not None:
-            return Learned(rule)
-        wide, narrow = (replace(rule, scope=scope) for scope in scopes_for(rule, example))
+    for guess in inference.guesses():
+        if floats.new_divisor(guess) is not None:
+            return Learned(guess)
         # A proof in a scope says nothing about the guard outside it, so there the walk goes on.
-        if wide.scope and inference.finds_fault():
+        scoped = scope_for(without_pinned(guess), example, wide=True)
+        if scoped and (inference.finds_fault() or inference.finds_distant_fault()):
             continue
-        proved = _proof(wide)
-        if proved is None and (inference.finds_fault() or inference.finds_fault()):
+        proved = _proof(guess, example, wide=True)
+        if proved is None and inference.finds_fault():
             continue
-        if proved is None and narrow != wide:
-            proved = _proof(narrow)
-            if proved is not None and counterexample(proved) is not None:
-                break
-        examples = (Instance.of(rule, env) for env in inference.examples(_EXAMPLES))
-        return Learned(proved, tuple(examples), proved=True) if proved else Learned(rule)
+        proved = proved or _harder_proof(guess, example, inference)
+        if proved is None:
+            return Learned(guess)
+        examples = (Instance.of(proved, env) for env in inference.examples(_EXAMPLES))
+        return Learned(proved, tuple(examples), proved=True)
     return Learned(instance.as_rule())
+
+
+def _harder_proof(guess: Rule, example: Env, inference: Inference) -> Rule | None:
+    """With a tighter guard, or in a narrower scope, or both."""
+    scopes = {scope_for(without_pinned(guess), example, wide=w): w for w in (False, True)}
+    for wide in reversed(scopes.values()):
+        attempt = functools.partial(_proof, example=example, wide=wide)
+        proved = None if wide else attempt(guess)
+        if proved is None and (tighter := inference.tightened(attempt)) is not None:
+            proved = attempt(tighter)
+        if proved is not None:
+            return proved if wide or counterexample(proved) is None else None
+    return None
 
 
 def is_needless(others: Book, examples: Sequence[Instance]) -> bool:

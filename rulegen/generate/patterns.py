@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -164,6 +165,13 @@ class Pattern:
             yield from (_call("//", size, Literal(2)) for size in same)
         elif kind is Attr.SIZES:
             yield from (_call("shape", x) for x in tensors)
+            margins = (name for key, name in self._variables.items() if key[2:3] == ("pad",))
+            for pads, margin in itertools.product(same, margins):
+                if len(self.env[pads.name]) == len(self.env[margin.name]) and pads != margin:
+                    yield _call("plus_each", pads, margin)
+                    places = map(Literal, range(len(self.env[pads.name])))
+                    pairs = ((_call("item", pads, n), _call("item", margin, n)) for n in places)
+                    yield _call("[]", *itertools.starmap(functools.partial(_call, "-"), pairs))
 
     def _of(self, kind: Attr) -> list[Name]:
         return [name for key, name in self._variables.items() if key[0] is kind]

@@ -15,6 +15,7 @@ from rulegen.generate.runner import Runner
 from rulegen.generate.worlds import worlds_for
 from rulegen.rules import Rule
 from rulegen.syntax import parse_rule
+from rulegen.terms import nodes_in
 from rulegen.verify import jobs
 from rulegen.verify.verdicts import Proved
 
@@ -32,6 +33,7 @@ STAGES = {
     "any rank": "  proved for every rank, size and attribute",
     "over axioms": "  proved over the axioms",
 }
+_SPELT_WITH = {"sub": ("add", "neg"), "div": ("mul", "recip"), "slice": ("concat",)}
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,28 @@ def rules_from(
     return rules
 
 
+def _relevant(axioms: Sequence[Rule], rule: Rule) -> tuple[Rule, ...]:
+    """The axioms about the rule's own operators. Others would use up the search's budget."""
+
+    def words(rule: Rule) -> set[str]:
+        return {spelling.word_for(node) for node in nodes_in(*rule.left, *rule.right)}
+
+    allowed = words(rule) | {"map", "zip"}
+    allowed |= {word for known in allowed for word in _SPELT_WITH.get(known, ())}
+    return tuple(axiom for axiom in axioms if words(axiom) <= allowed)
+
+
 def _over_axioms(rules: Sequence[Rule], runner: Runner) -> list[Rule]:
     """Prove each rule as its text reads, over the axioms if it follows from them."""
-    basis = [(axiom,) for axiom in database.load([database.AXIOMS])]
+    stated = database.load([database.AXIOMS])
+    wanted = {axiom.name for rule in rules for axiom in _relevant(stated, rule)}
+    basis = [(axiom,) for axiom in stated if axiom.name in wanted]
     axioms = tuple(v.rule for v in runner.results(jobs.decide, basis) if isinstance(v, Proved))
     texts = (parse_rule(spelling.statement_of(rule)) for rule in rules)
-    calls = [(replace(t, scope=r.scope), axioms) for t, r in zip(texts, rules, strict=True)]
+    calls = [
+        (replace(text, scope=rule.scope), _relevant(axioms, rule))
+        for text, rule in zip(texts, rules, strict=True)
+    ]
     proved = []
     for done, verdict in enumerate(runner.results(jobs.decide_narrowly, calls), 1):
         if isinstance(verdict, Proved):

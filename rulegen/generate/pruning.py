@@ -15,7 +15,7 @@ from rulegen.generate.candidates import tier
 from rulegen.generate.derivation import Instance
 from rulegen.generate.graphs import Candidate
 from rulegen.generate.learning import Learned
-from rulegen.generate.rulebook import book_of
+from rulegen.generate.rulebook import Book, book_of
 from rulegen.generate.runner import Runner
 from rulegen.rules import Rule
 
@@ -46,8 +46,12 @@ def learn_all(
     """Proved rules that, with `given`, explain the candidates as far as that is possible."""
     proved: list[Learned] = []
     book = book_of(given)
-    done = 0
+    failed: Book = ()
+    done, size = 0, (0, 0)
     for batch in _batches(candidates):
+        if size != (size := tier(batch[0])[:2]):
+            # A failure hides only larger candidates. One of its own size may yet be proved.
+            book, failed = book + failed, ()
         calls = [(book, chunk) for chunk in _chunks(batch, _CHUNK)]
         found = runner.results(learning.unexplained, calls)
         pending: list[Instance] = [instance for chunk in found for instance in chunk or ()]
@@ -59,7 +63,8 @@ def learn_all(
             for instance, new in zip(wave, runner.results(learning.learn, attempts), strict=True):
                 if new and not (book[before:] and learning.is_explained(book, instance)):
                     counts["new"] += 1
-                    book += book_of(item.rule for item in new)
+                    book += book_of(item.rule for item in new if item.proved)
+                    failed += book_of(item.rule for item in new if not item.proved)
                     proved += (item for item in new if item.proved)
         done += len(batch)
         runner.progress("Learning rules", done, len(candidates))

@@ -7,7 +7,7 @@ from rulegen.ops import Attr
 from rulegen.rules import Rule
 from rulegen.terms import Apply, Expr, Name, attributes_in, literal, nodes_in, tensors_in
 
-_COMMON_PERMUTATIONS = ((-1, -2), (-2, -3, -1), (-2, -1, -3), (-1, -3, -2))
+_COMMON_PERMUTATIONS = ((-1, -2), (-2, -3, -1), (-2, -1, -3), (-1, -3, -2), (-1, -2, -3))
 _RANKED = ("pad", "reshape", "expand", "batch_norm")
 
 
@@ -18,12 +18,8 @@ def _among(subject: Expr, *values: object) -> Expr:
     return Apply("in", (subject, literal(choices)))
 
 
-def scopes_for(rule: Rule, example: Env) -> list[tuple[Expr, ...]]:
-    """Widest first: with any strides, pads and groups, then with those of the example."""
-    return [_scope(rule, example, wide) for wide in (True, False)]
-
-
-def _scope(rule: Rule, example: Env, wide: bool) -> tuple[Expr, ...]:
+def scope_for(rule: Rule, example: Env, *, wide: bool) -> tuple[Expr, ...]:
+    """A `wide` scope has any strides, pads and groups. The other has those of the example."""
     attributes = attributes_in(*rule.left)
     nodes = nodes_in(*rule.left, *rule.right)
     ranked = any(node.op.lengths or node.op.name in _RANKED for node in nodes)

@@ -61,19 +61,29 @@ def named(rule: Rule) -> Rule:
     return replace(rule, name="-".join((*words, digest)))
 
 
+def _folded(expr: Expr) -> Expr:
+    match expr:
+        case Apply(">=", (Apply("+", (rank, Literal(int(axis)))), Literal(0))):
+            return Apply(">=", (rank, Literal(-axis)))
+        case Apply(function, args) if names_in(expr):
+            return Apply(function, tuple(map(_folded, args)))
+        case Apply() if not isinstance(value := value_of(expr, {}), bool):
+            return literal(value)
+    return expr
+
+
 def _substituted(term: Term, values: Mapping[str, Expr]) -> Term:
     if isinstance(term, Name):
         found = values.get(term.name, term)
         assert isinstance(found, Name)
         return found
-    exprs = (replaced(expr, values) for expr in term.attrs)
-    attrs = tuple(expr if names_in(expr) else literal(value_of(expr, {})) for expr in exprs)
+    attrs = tuple(_folded(replaced(expr, values)) for expr in term.attrs)
     return Node(term.op, attrs, tuple(_substituted(arg, values) for arg in term.args))
 
 
 def substituted(rule: Rule, values: Mapping[str, Expr]) -> Rule:
     left, right = (tuple(_substituted(t, values) for t in side) for side in (rule.left, rule.right))
-    guards = tuple(replaced(guard, values) for guard in rule.guards)
+    guards = tuple(_folded(replaced(guard, values)) for guard in rule.guards)
     scope = rule.scope and tuple(replaced(part, values) for part in rule.scope)
     return replace(rule, left=left, right=right, guards=guards, scope=scope, source="")
 
@@ -89,7 +99,8 @@ def without_pinned(rule: Rule) -> Rule:
                 values[name] = value
             case _:
                 guards.append(guard)
-    return substituted(replace(rule, guards=tuple(guards)), values)
+    rule = substituted(replace(rule, guards=tuple(guards)), values)
+    return replace(rule, guards=tuple(guard for guard in rule.guards if names_in(guard)))
 
 
 def _canonical(rule: Rule) -> tuple[object, ...]:

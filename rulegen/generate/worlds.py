@@ -45,7 +45,7 @@ WORLDS = (
         ((4, 4, 4),) * 2,
         (-1, -2, -3),
         ("slice", "transpose"),
-        ("concat", "sum", "add", GENERIC),
+        ("concat", "add", GENERIC),
     ),
     World(
         "images",
@@ -62,7 +62,7 @@ WORLDS = (
         ("add", "mul", "div", "concat"),
     ),
     World("padding", ((2, 2, 5, 5), (2, 2, 1, 1), (2, 2, 3, 3)), (), ("pad",), ("conv",)),
-    World("identity", (_SQUARE,) * 2, (), ("identity_matrix",), ("matmul",)),
+    World("identity", ((3, 4), _SQUARE, (4, 3)), (), ("identity_matrix",), ("matmul",)),
     World(
         "kernels",
         ((2, 2, 5, 5), (2, 2, 3, 3), (2, 1, 3, 3)),

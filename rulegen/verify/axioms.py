@@ -20,7 +20,7 @@ from rulegen.verify.cases import Case, reach_of
 from rulegen.verify.solver import Solver, nary
 from rulegen.verify.verdicts import NotProved
 
-_SEARCH = Limits(rounds=4, nodes=80, uses_per_rule=20)
+_SEARCH = Limits(rounds=5, nodes=120, uses_per_rule=20)
 
 
 @functools.lru_cache(maxsize=32)

@@ -98,7 +98,8 @@ def outcome(mutant: Rule, axioms: tuple[Rule, ...]) -> Outcome:
 
 def outcomes(mutants: Sequence[Rule], pool: Mapper, timeout: float) -> Iterator[Outcome]:
     """A mutant may use the axioms that its rule's proof did, so both ways to prove are tested."""
-    verdicts = jobs.verify(database.load([database.AXIOMS]), pool)
+    cited = {name for mutant in mutants for name in mutant.by or ()}
+    verdicts = jobs.verify([a for a in database.load([database.AXIOMS]) if a.name in cited], pool)
     axioms = [verdict.rule for verdict in verdicts if isinstance(verdict, Proved)]
     calls = [(m, tuple(a for a in axioms if a.name in (m.by or ()))) for m in mutants]
     for result in pool.map(outcome, calls, timeout):

@@ -1,0 +1,113 @@
+"""The definitions that proofs trust, checked on concrete tensors against the evaluation."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+
+from rulegen import sampling, sizes
+from rulegen.conditions import holds_at
+from rulegen.elements import Algebra, Element, Operand, Read
+from rulegen.evaluation import attributes_of, compute
+from rulegen.numbers import FLOATS
+from rulegen.ops import OPS
+from rulegen.ops.elementwise import BINARY, UNARY
+from rulegen.rules import Rule
+from rulegen.shapes import Shape
+from rulegen.terms import Literal, Name, Node
+
+TERMS = [
+    *(
+        Node(
+            op,
+            tuple(Name(f"p{n}") for n in range(len(op.attrs))),
+            tuple(Name(f"x{n}") for n in range(op.arity)),
+        )
+        for op in OPS.values()
+    ),
+    *(Node(OPS["map"], (Literal(f),), (Name("x0"),)) for f in UNARY),
+    *(Node(OPS["zip"], (Literal(f),), (Name("x0"), Name("x1"))) for f in BINARY),
+]
+
+
+def value_of(element, arrays, values):
+    """A symbolic element, worked out by brute force."""
+    total = 0.0
+    for summand, coefficient in element.summands.items():
+        for point in itertools.product(range(-1, 18), repeat=len(summand.bound)):
+            at = values | dict(zip(summand.bound, point, strict=True))
+            if all(holds_at(condition, at) for condition in summand.guard):
+                factors = (factor_of(factor, arrays, at) for factor in summand.factors)
+                total += float(coefficient) * math.prod(factors)
+    return total
+
+
+def factor_of(factor, arrays, values):
+    if isinstance(factor, Read):
+        index = tuple(sizes.evaluate(size, values) for size in factor.at)
+        if factor.tensor == "#count":
+            return index[0]
+        assert min(index, default=0) >= 0, "NumPy would wrap around"
+        return arrays[factor.tensor][index]
+    args = [value_of(arg, arrays, values) for arg in factor.args]
+    if factor.function == "#id":
+        return args[0]
+    if factor.function == "#where":
+        return args[1] if args[0] else args[2]
+    return float(FLOATS.call(factor.function, *map(np.asarray, args)))
+
+
+def reader(name, shape):
+    return Operand(shape, lambda index: Element.of(Read(name, index)))
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["concrete", "symbolic"])
+@pytest.mark.parametrize("term", TERMS, ids=str)
+def test_shape_and_element_agree_with_evaluate(term, symbolic):
+    rule = Rule("identity", (term,), (term,))
+    rng = np.random.default_rng(0)
+    compared = 0
+    for env in itertools.islice(sampling.matches(rule, random.Random(0), 150), 0, None, 3):
+        arrays = sampling.arrays_for(rule, env, rng)
+        with np.errstate(all="ignore"):
+            want = compute(term, env, arrays)
+        values = {f"{x}[{n}]": d for x, array in arrays.items() for n, d in enumerate(array.shape)}
+        shapes = {
+            x: Shape.of(
+                sizes.symbol(f"{x}[{n}]") if symbolic else d for n, d in enumerate(array.shape)
+            )
+            for x, array in arrays.items()
+        }
+        attrs = attributes_of(term, env)
+        shape, valid = term.op.shape(*attrs, *shapes.values())
+        assert holds_at(valid, values)
+        assert tuple(sizes.evaluate(d, values) for d in shape.dims) == want.shape
+
+        index = tuple(sizes.symbol(f"i{n}") for n in range(want.ndim))
+        operands = itertools.starmap(reader, shapes.items())
+        element = term.op.element(Algebra(), index, shape, *attrs, *operands)
+        slow = any(len(summand.bound) > 1 for summand in element.summands)
+        for flat in rng.permutation(want.size)[: 1 if slow else 4]:
+            at = np.unravel_index(flat, want.shape)
+            if np.isfinite(want[at]):
+                point = values | {f"i{n}": int(i) for n, i in enumerate(at)}
+                assert value_of(element, arrays, point) == pytest.approx(float(want[at]), abs=1e-9)
+                compared += 1
+        if compared > (8 if slow else 100):
+            break
+    assert compared >= 4
+
+
+@pytest.mark.parametrize("name", ["zip", "matmul", "concat"])
+def test_valid_shapes_are_those_that_numpy_accepts(name):
+    attrs = {"zip": ("add",), "matmul": (), "concat": (-2,)}[name]
+    shapes = [s for rank in (2, 3) for s in itertools.product((0, 1, 2), repeat=rank)]
+    for a, b in itertools.product(shapes, repeat=2):
+        try:
+            want = OPS[name].evaluate(FLOATS, *attrs, np.ones(a), np.ones(b)).shape
+        except ValueError:
+            want = None
+        shape, valid = OPS[name].shape(*attrs, Shape.of(a), Shape.of(b))
+        assert (shape.dims if valid else None) == want

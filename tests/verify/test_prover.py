@@ -1,0 +1,142 @@
+"""What the prover accepts, and above all what it refuses."""
+
+import ast
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rulegen import database, parse_rule
+from rulegen.evaluation import compute
+from rulegen.generate.suggestion import with_guard
+from rulegen.rules import Kind
+from rulegen.shapes import Shape
+from rulegen.sizes import symbol
+from rulegen.tensors import Tensor
+from rulegen.verify import mutation, prover
+from rulegen.verify.verdicts import Proved, Refuted, Unknown, Vacuous
+from rulegen.workers import Pool
+
+IMAGES = "rank(x) == 4 and rank(a) == 4 and rank(b) == 4"
+MERGE = """concat(-3, conv([1, 1], [0, 0, 0, 0], [1, 1], {0}, x, a),
+                      conv([1, 1], [0, 0, 0, 0], [1, 1], {0}, x, b))
+    => conv([1, 1], [0, 0, 0, 0], [1, 1], {0}, x, concat(-4, a, b))
+    if same_shape(a, b) and """
+FALSE = {
+    "matmul commutes": "a @ b = b @ a",
+    "square matmul commutes": "a @ b => b @ a if same_shape(a, b)",
+    "relu adds": "relu(a + b) = relu(a) + relu(b)",
+    "b may broadcast a": "(a - b) + b = a",
+    "scale without a guard": "(a @ b) * c = a @ (b * c)",
+    "merge of grouped convs": MERGE.format(2) + IMAGES,
+    "merge for any groups": MERGE.format("g") + IMAGES,
+    "sum of a broadcast": "sum(k, a) + sum(k, b) => sum(k, a + b)",
+    "any function adds": "map(f, a) + map(f, b) => map(f, a + b)",
+    "wrong beyond rank 2": "sum(k, a @ b) => a @ sum(k, b) if k != -2",
+}
+TRUE = {
+    "(a @ b) @ c <=> a @ (b @ c)": Kind.REALS,
+    "(a @ b) * c => a @ (b * c) if dim(c, -2) == 1": Kind.REALS,
+    "(a - b) + b => a if covers(a, b)": Kind.FINITE,
+    "(a * b) / b => a if covers(a, b)": Kind.FINITE,
+    "concat(k, map(f, a), map(f, b)) <=> map(f, concat(k, a, b))": Kind.EXACT,
+    "a + b => b + a": Kind.EXACT,
+    MERGE.format(1) + IMAGES: Kind.EXACT,
+}
+
+
+@pytest.fixture(scope="module")
+def axioms():
+    stated = database.load([database.AXIOMS])
+    verdicts = [prover.decide(axiom) for axiom in stated if not axiom.scope]
+    assert [str(v) for v in verdicts if not isinstance(v, Proved) or v.rule.by] == []
+    return tuple(verdict.rule for verdict in verdicts)
+
+
+@pytest.mark.parametrize("text", FALSE.values(), ids=FALSE)
+def test_false_rule_has_no_proof_and_gets_a_counterexample(text, axioms):
+    rule = parse_rule(text)
+    assert prover.attempt(rule, ()) is None
+    assert prover.attempt(rule, axioms) is None
+    assert isinstance(prover.decide(rule), Refuted)
+
+
+@pytest.mark.parametrize(("text", "kind"), TRUE.items())
+def test_true_rule_is_proved_with_its_kind(text, kind):
+    verdict = prover.decide(parse_rule(text))
+    assert isinstance(verdict, Proved)
+    assert (verdict.rule.kind, verdict.rule.scope) == (kind, ())
+
+
+def test_counterexample_can_be_replayed_from_its_text():
+    rule = parse_rule(FALSE["relu adds"])
+    lines = prover.decide(rule).counterexample.splitlines()
+    pairs = (line.partition("(shape")[0].split("=") for line in lines)
+    shown = {name.strip(): np.array(ast.literal_eval(text.strip())) for name, text in pairs}
+    assert shown["a"].size <= 4
+    assert np.array_equal(compute(rule.left[0], {}, shown), shown["left"])
+    assert np.array_equal(compute(rule.right[0], {}, shown), shown["right"])
+    assert not np.array_equal(shown["left"], shown["right"])
+
+
+def test_guard_that_nothing_meets_is_vacuous():
+    assert isinstance(prover.decide(parse_rule("a @ b => b if rank(a) == 1")), Vacuous)
+
+
+def test_claimed_kind_is_checked():
+    assert isinstance(prover.decide(parse_rule("(a + b) + c => a + (b + c) [exact]")), Unknown)
+
+
+def test_new_division_needs_a_guard():
+    assert not isinstance(prover.decide(parse_rule("a * b => a / (1 / b)")), Proved)
+    assert isinstance(prover.decide(parse_rule("a * b => a / (1 / b) if nonzero(b)")), Proved)
+
+
+def test_proof_over_axioms_names_those_it_used(axioms):
+    rule = parse_rule("(x @ a) @ b + x @ c => x @ (a @ b + c)")
+    assert prover.decide(rule, axioms).rule.by == ("matmul-adds-right", "matmul-associates")
+
+
+def test_stored_axioms_are_not_believed(axioms):
+    rule = replace(parse_rule("a - b => b - a"), by=("add-commutes",))
+    assert isinstance(prover.decide(rule, axioms), Refuted)
+
+
+@pytest.mark.parametrize(("groups", "holds"), [(1, True), (2, False)])
+def test_match_outside_the_scope_is_proved_on_demand(groups, holds):
+    rule = parse_rule(MERGE.format("g") + IMAGES)
+    weights = Tensor(Shape.of((4, 4 // groups, 3, 3)))
+    env = {"x": Tensor(Shape.of((symbol("n"), 4, 5, 5))), "a": weights, "b": weights, "g": groups}
+    assert prover.holds_for_match(rule, env, True) is holds
+
+
+@pytest.mark.parametrize(
+    ("text", "guard"),
+    [
+        ("(a @ b) * c => a @ (b * c)", "dim(c, -2) == 1"),
+        ("(a - b) + b = a", "covers(a, b)"),
+        ("a * b => a / (1 / b)", "nonzero(b)"),
+        ("slice(k, i, j, concat(k, a, b)) => slice(k, i, j, a)", "j <= dim(a, k)"),
+    ],
+)
+def test_missing_guard_is_suggested(text, guard):
+    assert list(map(str, with_guard(parse_rule(text)).guards)) == [guard]
+
+
+@pytest.mark.parametrize("name", ["matmul commutes", "relu adds"])
+def test_no_guard_is_suggested_for_a_rule_that_is_plainly_false(name):
+    assert with_guard(parse_rule(FALSE[name])) is None
+
+
+def test_no_refuted_mutant_of_a_shipped_rule_is_proved():
+    mutants = mutation.mutants(database.load(), seed=0)[:50]
+    with Pool(1) as pool:
+        outcomes = list(mutation.outcomes(mutants, pool, timeout=20))
+    assert [str(m) for m, found in zip(mutants, outcomes, strict=True) if found == "proved"] == []
+    assert outcomes.count("refused") >= 20
+
+
+def test_mutation_test_notices_a_broken_prover(monkeypatch):
+    monkeypatch.setattr(prover, "prove_values", lambda *_, **__: None)
+    mutants = mutation.mutants([parse_rule("(a + b) * c => a * c + b * c")], seed=0)
+    assert "proved" in {mutation.outcome(mutant, ()) for mutant in mutants}
