@@ -37,7 +37,7 @@ class Cluster:
         try:
             import distributed
         except ImportError:
-            raise RulegenError('--scheduler needs Dask: pip install "rulegen[dask]"') from None
+            raise RulegenError("--scheduler needs Dask: pip install distributed") from None
         try:
             self._client = distributed.Client(
                 address, timeout=_CONNECT_SECONDS, set_as_default=False

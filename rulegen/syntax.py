@@ -13,7 +13,7 @@ import lark
 from rulegen import functions
 from rulegen.errors import RuleError
 from rulegen.evaluation import binder_of
-from rulegen.ops import OPS, constants  # noqa: F401
+from rulegen.ops import OPS
 from rulegen.ops.elementwise import BINARY, UNARY
 from rulegen.rules import Kind, Rule
 from rulegen.terms import (

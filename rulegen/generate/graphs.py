@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rulegen.numbers import Array, Numbers
-from rulegen.ops import OPS, constants  # noqa: F401
+from rulegen.ops import OPS
 
 Dims: TypeAlias = tuple[int, ...]
 INPUT = "input"

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from rulegen.conditions import Condition
 from rulegen.evaluation import Env
-from rulegen.ops import constants  # noqa: F401
 from rulegen.rules import Rule
 from rulegen.verify.verdicts import Proved, Unknown, Verdict
 from rulegen.workers import Mapper, WorkerLost

@@ -1,0 +1,36 @@
+"""The tools that measure the database."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from rulegen.generate.census import is_reached
+from rulegen.syntax import parse_rules
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "taso_coverage.py"
+
+
+def test_coverage_counts_true_classes_and_derives_no_false_one(tmp_path):
+    product = "(matmul ?a ?b)"
+    merged = [f"(split{n} :axis 1 (matmul ?a (concat :axis 1 ?b ?a)))" for n in (0, 1)]
+    rules = [
+        ([f"(matmul {product} ?a)"], ["(matmul ?a (matmul ?b ?a))"], "no_counterexample"),
+        ([product, "(matmul ?a ?a)"], merged, "no_counterexample"),
+        ([product], ["(matmul ?b ?a)"], "false"),
+    ]
+    common = {"family": "matmul", "example_shapes": {"?a": [3, 3], "?b": [3, 3]}}
+    entries = [
+        {"id": str(n), "class": n, "source": source, "target": target, "validity": valid, **common}
+        for n, (source, target, valid) in enumerate(rules)
+    ]
+    (tmp_path / "rules.json").write_text(json.dumps({"rules": entries}))
+    command = [sys.executable, SCRIPT, tmp_path / "rules.json"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert "false rules: 0 of 1 derived" in lines
+    assert lines[-1] == "derived 2 of 2"
+
+
+def test_special_case_is_reached_and_the_general_rule_is_not():
+    rules = tuple(parse_rules("any: a + b => b + a  special: relu(a) + b => b + relu(a)"))
+    assert [is_reached(rule, rules) for rule in rules] == [False, True]
