@@ -1,4 +1,4 @@
-"""Optimizing the bodies of If, Loop and Scan. They cannot be timed alone, so the static costs decide."""
+"""Optimizing the bodies of If, Loop and Scan. They are not timed alone: static costs decide."""
 
 from __future__ import annotations
 
@@ -19,11 +19,7 @@ _ROOM_BYTES = 1 << 12
 
 
 def optimize_bodies(
-    frame: Frame,
-    book: Rulebook,
-    clock: Clock,
-    keep: re.Pattern[str] | None,
-    forbidden: frozenset[str],
+    frame: Frame, book: Rulebook, clock: Clock, keep: re.Pattern[str] | None
 ) -> list[Move]:
     """Rewrite the subgraphs of the frame's nodes in place. Returns the moves made."""
     moves: list[Move] = []
@@ -36,8 +32,8 @@ def optimize_bodies(
         node = definition.attrs[0].node
         for graph in graphs.subgraphs(node) if graphs.is_standard(node.domain) else ():
             inner = lift(frame.model, graph, outer=frame, keep=keep)
-            moves += optimize_bodies(inner, book, clock, keep, forbidden)
-            stages = Stages(Program.of(inner), book, Costs({}), None, clock, _ROOM_BYTES, forbidden)
+            moves += optimize_bodies(inner, book, clock, keep)
+            stages = Stages(Program.of(inner), book, Costs({}), None, clock, _ROOM_BYTES)
             stages.run()
             moves += stages.moves
             graph.CopyFrom(emit_graph(stages.program, frame.model))

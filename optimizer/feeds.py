@@ -100,7 +100,8 @@ class Feeds:
         for name, values in lists.items():
             if name not in known:
                 raise OptionError(
-                    f"no dynamic dimension is named {name!r}; the model has {', '.join(known) or 'none'}"
+                    f"no dynamic dimension is named {name!r};"
+                    f" the model has {', '.join(known) or 'none'}"
                 )
             if len(values) not in (1, count) or min(values, default=-1) < 0:
                 raise OptionError(f"{name} needs one size or {count}, none negative; got {values}")

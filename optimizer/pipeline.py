@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import onnx.defs
+
 from optimizer import bodies, preparation
 from optimizer.cache import Cache
 from optimizer.choosing import budget
@@ -18,7 +20,7 @@ from optimizer.choosing.trials import Trials
 from optimizer.clock import Clock
 from optimizer.errors import OptionError
 from optimizer.feeds import Feeds
-from optimizer.model import reading
+from optimizer.model import reading, renaming
 from optimizer.model.reading import Source
 from optimizer.model.storage import Model
 from optimizer.options import Options
@@ -34,6 +36,9 @@ from optimizer.timing.session import RunFailed
 from optimizer.translate.emitting import emit
 from optimizer.translate.lifting import lift
 
+_SMALL_FILE_BYTES = 4096
+"""Any file may grow to this: in a tiny one, names outweigh the weights."""
+
 
 def optimize(model: Source, **options: Any) -> Result:
     """Make an ONNX model faster with proved rewrites. The keywords are the fields of `Options`."""
@@ -43,8 +48,10 @@ def optimize(model: Source, **options: Any) -> Result:
         clock = Clock(chosen.time_limit, chosen.progress)
         clock.announce("reading")
         source = reading.read(model)
+        if unknown := [op for op in chosen.forbid_ops if not onnx.defs.has(op)]:
+            raise OptionError(f"{unknown[0]!r} is not an ONNX operator")
         feeds = Feeds(source.proto, chosen)
-        book = stack.enter_context(contextlib.closing(Rulebook(chosen, cache)))
+        book = Rulebook(chosen, cache)
         bench = stack.enter_context(contextlib.closing(Bench(chosen)))
         return _Run(source, chosen, feeds, book, bench, cache, clock).result()
 
@@ -67,7 +74,7 @@ class _Run:
         self.original = (
             preparation.with_fixed_shapes(source, feeds) if options.fix_shapes else source
         )
-        self.limit = options.max_growth * outline.size
+        self.limit = max(options.max_growth * outline.size, _SMALL_FILE_BYTES)
         self.finals: Finals | None = None
         self.stages: Stages | None = None
         self.inner: list[Move] = []
@@ -90,6 +97,10 @@ class _Run:
             if model is self.original:
                 move.record.rejected = move.record.rejected or "the run was interrupted"
             report.rewrites.append(move.record)
+        if model is not self.original:
+            report.renamed = renaming.renamed(self.original.proto.graph, model.proto.graph)
+        if left := sorted(Outline.of(model).operators.keys() & set(self.options.forbid_ops)):
+            report.notes.append(f"The input has {', '.join(left)}, and so has the result.")
         report.status = "interrupted" if interrupted else report.status
         report.after, report.seconds = Outline.of(model), self.clock.elapsed
         return Result(model, report)
@@ -135,20 +146,17 @@ class _Run:
         self.clock.announce("lifting")
         keep = re.compile(options.keep) if options.keep else None
         # Bodies are rewritten in place, so this works on a copy.
-        frame = lift(preparation.inlined(self.original).copy(), keep=keep)
+        frame = lift(
+            preparation.inlined(self.original).copy(), keep=keep, forbidden=options.forbid_ops
+        )
         values, trials = self._sizes(frame), None
         self.costs = Costs(values)
         if bench.name != "static":
             self.costs = TimedCosts(values, frame, bench, self.cache)
             trials = Trials(bench, self.costs, self.cache, check=options.check)
-        room, forbidden = (
-            0.99 * (self.limit - self.report.before.size),
-            frozenset(options.forbid_ops),
-        )
-        self.stages = Stages(
-            Program.of(frame), self.book, self.costs, trials, self.clock, room, forbidden
-        )
-        self.inner = bodies.optimize_bodies(frame, self.book, self.clock, keep, forbidden)
+        room = 0.99 * (self.limit - self.report.before.size)
+        self.stages = Stages(Program.of(frame), self.book, self.costs, trials, self.clock, room)
+        self.inner = bodies.optimize_bodies(frame, self.book, self.clock, keep)
         self.stages.run()
 
     def _sizes(self, frame: Frame) -> dict[str, int]:

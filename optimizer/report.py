@@ -50,15 +50,22 @@ class RuleUse:
     """Uses outside it were proved one by one."""
 
 
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    operator: str
+    reads: list[str]
+
+
 @dataclass
 class Rewrite:
     """One change, made or tried at one or more places that are alike."""
 
     rules: list[RuleUse]
     places: int
-    before: list[str]
-    after: list[str]
-    """The values at the first place, each as `name = operator(operands)`."""
+    before: list[Operation]
+    after: list[Operation]
+    """At the first place."""
     predicted_ms: float
     """Saved at all places together, by the cost model."""
     measured_ms: float | None = None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import difflib
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from importlib import metadata
+from typing import Any
 
 from optimizer.cache import Cache
 from optimizer.errors import OptionError
@@ -24,6 +27,9 @@ from rulegen.workers import Pool, Worker, WorkerLost
 
 _NOT_PORTABLE = ("algorithms", "horizontal.stacking", "layout.spelling")
 _PROOF_SECONDS = 20
+# One process serves every run, since starting Z3 takes longer than most proofs.
+_PROVER, _PROVING = Worker(), threading.Lock()
+atexit.register(_PROVER.close)
 
 
 @functools.cache
@@ -39,14 +45,19 @@ def groups() -> dict[str, int]:
     return counts
 
 
-@functools.lru_cache(maxsize=8)
+_COMPILED: dict[tuple[Any, ...], RuleSet] = {}
+
+
 def _compiled(rules: tuple[Rule, ...]) -> RuleSet:
-    return RuleSet(rules)
+    key = tuple((rule.name, rule.group, rule.digest, rule.kind, rule.scope_text) for rule in rules)
+    if key not in _COMPILED:
+        _COMPILED[key] = RuleSet(rules)
+    return _COMPILED[key]
 
 
 class Rulebook:
     def __init__(self, options: Options, cache: Cache) -> None:
-        self._cache, self._prover = cache, Worker()
+        self._cache = cache
         self._refused: set[str] = set()
         rules = [
             rule
@@ -87,7 +98,7 @@ class Rulebook:
         return [proved[rule.name] for rule in rules]
 
     def unproved(self, patch: Patch, known: Known) -> str | None:
-        """The name of a rule that the patch uses outside its scope, and that cannot be proved there."""
+        """A rule that the patch uses outside its scope, and that cannot be proved there."""
         for step in patch.steps:
             for env in step.uses:
                 in_scope = (
@@ -108,9 +119,10 @@ class Rulebook:
             return False
         if self._cache.get(key) is not True:
             try:
-                proved = self._prover.call(
-                    jobs.holds_for_match, rule, env, assumed, timeout=_PROOF_SECONDS
-                )
+                with _PROVING:
+                    proved = _PROVER.call(
+                        jobs.holds_for_match, rule, env, assumed, timeout=_PROOF_SECONDS
+                    )
             except WorkerLost:
                 proved = False
             if not proved:
@@ -118,9 +130,6 @@ class Rulebook:
                 return False
             self._cache.put(key, True)
         return True
-
-    def close(self) -> None:
-        self._prover.close()
 
 
 @functools.cache

@@ -70,7 +70,7 @@ class Rule:
         """Identifies what the rule says, whatever its name."""
         return hashlib.sha256(self.statement.encode()).hexdigest()[:16]
 
-    @property
+    @cached_property
     def scope_text(self) -> str:
         return " and ".join(map(str, self.scope)) if self.scope else "all"
 

@@ -13,7 +13,7 @@ _BYTES_PER_NODE = 200
 
 
 def within_room(program: Program, moves: Sequence[Move], room: float) -> None:
-    """Reject the moves whose constants do not fit. Places may share theirs, so all are counted together."""
+    """Reject the moves whose constants do not fit. Places may share their constants."""
     growing = [move for move in moves if any(effect.growth() > 0 for effect in move.effects)]
 
     def growth(chosen: Sequence[Move]) -> int:

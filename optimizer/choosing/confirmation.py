@@ -71,7 +71,7 @@ class Confirmation:
         return self._finals.least_seconds
 
     def _disappoints(self, finalist: Finalist) -> bool:
-        """Whether the whole gains far less than its parts did, so that one of them may be a loss."""
+        """Whether the whole gains far less than its parts did, so that one may be a loss."""
         if finalist.fault or not finalist.races:
             return True
         first, expected = finalist.races[0], sum(move.gain for move in finalist.moves) / 1e3

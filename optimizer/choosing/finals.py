@@ -126,7 +126,7 @@ class Finals:
         return self._error((self._bench.reference, path))
 
     def allowed(self, error: float) -> float:
-        """Some models amplify any change in rounding, so the runtime's own changes set the scale."""
+        """Some models amplify any change in rounding, so the runtime's own set the scale."""
         if self._options.max_error is not None:
             return self._options.max_error
         return (

@@ -11,11 +11,11 @@ from typing import Any
 from optimizer.model.graphs import in_order
 from optimizer.program.frame import FOREIGN, SAME, Def, bytes_of
 from optimizer.program.program import Patch, Program
-from optimizer.report import Rewrite, RuleUse
+from optimizer.report import Operation, Rewrite, RuleUse
 from optimizer.search.costs import Costs
 from optimizer.search.regions import numbered
 
-_MOST_LINES = 60
+_MOST_OPERATIONS = 60
 
 
 class Effect:
@@ -121,7 +121,7 @@ def _record(effects: list[Effect], costs: Costs) -> Rewrite:
     first = effects[0]
     rules = {r.name: r for step in first.patch.steps for r in (step.rule, *step.also)}
     uses = [RuleUse(name, r.group, str(r.kind), r.scope_text) for name, r in sorted(rules.items())]
-    before, after = _lines(first.old, first.program.defs), _lines(first.new, first.defs)
+    before, after = _operations(first.old, first.program.defs), _operations(first.new, first.defs)
     return Rewrite(uses, len(effects), before, after, 1e3 * first.gain(costs) * len(effects))
 
 
@@ -132,8 +132,8 @@ def label(definition: Def) -> str:
     return attrs[0].partition("(")[0] if op.name in ("map", "zip") else repr(op)
 
 
-def _lines(names: Sequence[str], defs: Mapping[str, Def]) -> list[str]:
-    return [f"{n} = {label(defs[n])}({', '.join(defs[n].args)})" for n in names[-_MOST_LINES:]]
+def _operations(names: Sequence[str], defs: Mapping[str, Def]) -> list[Operation]:
+    return [Operation(n, label(defs[n]), list(defs[n].args)) for n in names[-_MOST_OPERATIONS:]]
 
 
 def replay(program: Program, moves: Iterable[Move]) -> Program:

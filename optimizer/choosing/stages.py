@@ -31,14 +31,13 @@ class Stages:
         trials: Trials | None,
         clock: Clock,
         room: float,
-        forbidden: frozenset[str],
     ) -> None:
         self.first = self.program = program
         self.moves: list[Move] = []
         self.tried: list[Move] = []
         self._book, self._costs, self._trials, self._clock = book, costs, trials, clock
         self._room = room
-        self._search = Search(book, costs, forbidden)
+        self._search = Search(book, costs)
         self._total = sum(costs.of(program, name) for name in program.computed)
         self._refused: set[object] = set()
         self._stage = 0

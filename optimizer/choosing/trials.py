@@ -31,7 +31,7 @@ class Trials:
         """Fill in the move's record."""
         record, effect = move.record, move.effects[0]
         try:
-            race, error = self._measure(effect)
+            race, error, tidier = self._measure(effect)
         except (RunFailed, Unspellable, Cycle, KeyError) as failure:
             # A clean-up that cannot be timed here still faces the whole-model tests.
             record.rejected = f"it could not be timed: {failure}" if move.algorithm else None
@@ -42,26 +42,29 @@ class Trials:
             record.rejected = f"it changes the values around it by {error:.0e}"
         elif race.loses or race.speedup < 2 - _LEAST_SPEEDUP:
             record.rejected = "it is slower"
-        elif move.algorithm and not (race.wins and race.speedup > _LEAST_SPEEDUP):
+        elif not (race.wins and race.speedup > _LEAST_SPEEDUP) and (move.algorithm or not tidier):
             record.rejected = "it is not clearly faster"
-        elif not race.wins and len(effect.new) > len(effect.old):
-            record.rejected = "it adds operators, and is not clearly faster"
 
-    def _measure(self, effect: Effect) -> tuple[Race, float]:
+    def _measure(self, effect: Effect) -> tuple[Race, float, bool]:
+        """The timing, the error, and whether fewer nodes are left."""
         bench, program, costs = self._bench, effect.program, self._costs
         window = windows.around(program, effect.old, effect.reads, costs)
         pair = [windows.excerpt(program, window, patch) for patch in (None, effect.patch)]
         symbols = windows.symbols_in(*pair)
+        before, after = (windows.model_of(side, window, symbols) for side in pair)
+        tidier = len(after.proto.graph.node) < len(before.proto.graph.node)
         frame = program.frame
         cold = abs(effect.growth()) > _COLD_BYTES and program.stored_bytes > _CACHED_MODEL_BYTES
-        context = [(program.defs[name].op, frame.tensors[name].shape) for name in window.names]
+        context = [
+            (program.defs[name].op, frame.tensors[name].shape, name in window.blocked)
+            for name in (*window.inputs, *window.names)
+        ]
         sizes = [costs.values[symbol] for symbol in symbols]
         key = "trial", bench.conditions, frame.opset, effect.signature(), context, sizes, cold
         match self._cache.get(key):
             case [float(a), float(b), float(c), float(d), float(e), int(rounds)]:
-                return Race(a, b, c, d, e, rounds), 0.0
+                return Race(a, b, c, d, e, rounds), 0.0, tidier
         feed = windows.feed_for(frame, window, costs, symbols)
-        before, after = (windows.model_of(side, window, symbols) for side in pair)
         with bench.file(before) as old, bench.file(after) as new:
             error = 0.0
             if self._check:
@@ -73,4 +76,4 @@ class Trials:
         error = error if math.isfinite(error) else 0.0
         if error <= _GROSS_ERROR:
             self._cache.put(key, dataclasses.astuple(race))
-        return race, error
+        return race, error, tidier

@@ -94,6 +94,10 @@ class Frame:
     """The parts of GELUs and norms that are spelt out, which runtimes fuse by exact spelling."""
     kept: set[str] = field(default_factory=set)
     """The outputs of nodes that the user protects."""
+    forbidden: frozenset[str] = frozenset()
+    """ONNX operators that no new node may be."""
+    portable: bool = False
+    """Weights may not be stacked, since a quantizer would then give them all one scale."""
     arrays: dict[str, Array] = field(default_factory=dict)
     """Constants that have been evaluated, and are small or costly to evaluate again."""
 
@@ -105,6 +109,10 @@ class Frame:
         """A name that depends only on the definition, so that equal ones share it."""
         digest = hashlib.sha256(repr(definition).encode()).hexdigest()
         return f"{self.prefix}{definition.op!r}_{digest[:16]}"
+
+    def key_for(self, array: Array) -> str:
+        """A key in `weights` that equal tensors share."""
+        return f"{self.prefix}{array.dtype}{array.shape}{array.tobytes().hex()}"
 
     def is_const(self, name: str) -> bool:
         return name in self.tensors and self.tensors[name].const

@@ -16,7 +16,7 @@ class Problem:
     def __init__(self, costs: Mapping[int, float]) -> None:
         self._terms = list(costs)
         self._column = {term: column for column, term in enumerate(costs)}
-        self._solver = solver = highspy.Highs()
+        self._solver = solver = highspy.Highs()  # type: ignore[no-untyped-call]
         # Work is limited by counts, not by the clock, so that the answer is the same every time.
         options = {"output_flag": False, "threads": 1, "mip_max_nodes": _MOST_BRANCHES}
         for name, value in {**options, "mip_rel_gap": 0.0, "mip_abs_gap": 0.05}.items():

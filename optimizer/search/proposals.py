@@ -26,8 +26,8 @@ _MOST_EXTRACTIONS = 3
 
 
 class Search:
-    def __init__(self, book: Rulebook, costs: Costs, forbidden: frozenset[str]) -> None:
-        self.book, self.costs, self.forbidden = book, costs, forbidden
+    def __init__(self, book: Rulebook, costs: Costs) -> None:
+        self.book, self.costs = book, costs
         self._solved: dict[Any, tuple[Region, list[Patch]]] = {}
 
     def cheapest(self, program: Program, deadline: float | None) -> list[Patch]:
@@ -43,7 +43,7 @@ class Search:
         return patches
 
     def _solve(self, program: Program, region: Region, deadline: float | None) -> list[Patch]:
-        space = Space(program, region, self.forbidden)
+        space = Space(program, region)
         graph, size = space.graph, len(region.names)
         # Authored rules lead somewhere, so they run long. Generated ones only spread.
         nodes = graph.size + _LEAST_NODES + _DIRECTED_GROWTH * size
@@ -72,7 +72,7 @@ class Search:
     def trials(self, program: Program) -> Iterator[Patch]:
         """A patch for each match of a rule that only a measurement may choose."""
         whole = Region.of(program, program.computed)
-        space = Space(program, whole, self.forbidden, units=False)
+        space = Space(program, whole, units=False)
         names = {term: name for name, term in reversed(space.terms.items())}
         for rewrite, match, env in matches_in(space.graph, self.book.measured):
             inner = sorted({names[term] for term in match.inner}, key=program.position.__getitem__)
@@ -96,7 +96,7 @@ class Search:
         bound: dict[str, str],
     ) -> Patch | None:
         """Apply one match in an e-graph of its own, and choose all that it added."""
-        space = Space(program, Region.of(program, inner), self.forbidden, units=False)
+        space = Space(program, Region.of(program, inner), units=False)
         graph = space.graph
         ids = {variable: space.terms[name] for variable, name in bound.items()}
         own = Match(match.env, ids, tuple(space.terms[name] for name in inner))

@@ -18,11 +18,9 @@ _UNKNOWN = Tensor(Shape.of(()), "unknown")
 
 
 class Space:
-    def __init__(
-        self, program: Program, region: Region, forbidden: frozenset[str], *, units: bool = True
-    ) -> None:
+    def __init__(self, program: Program, region: Region, *, units: bool = True) -> None:
         """With `units`, the parts of a spelt-out GELU or norm are rigid."""
-        self.program, self.region, self.forbidden = program, region, forbidden
+        self.program, self.region = program, region
         frame = program.frame
         graph = self.graph = EGraph(frame.known.holds)
         self.terms = {
@@ -42,9 +40,11 @@ class Space:
         definition, result = Def(op, attrs), graph.tensor(term)
         operands = list(map(graph.tensor, args))
         if result.const and all(operand.const for operand in operands):
+            if op.name == "concat" and self.program.frame.portable:
+                return False
             return constants.computable(definition, (*operands, result)[0].dtype)
         types = op_types(self.program.frame, definition, result, operands)
-        return types is not None and types.isdisjoint(self.forbidden)
+        return types is not None and types.isdisjoint(self.program.frame.forbidden)
 
     def patches(self, choice: Mapping[int, int]) -> list[Patch]:
         """What a term for each live e-class changes, in parts that can be judged apart."""

@@ -16,7 +16,8 @@ from optimizer.timing.race import Effort, Race
 from rulegen.errors import RulegenError
 
 Feed = dict[str, Any]
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _CACHE_BYTES = 96 << 20
 
 

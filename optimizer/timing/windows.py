@@ -20,14 +20,16 @@ from optimizer.search.costs import PRODUCTS, Costs
 from optimizer.translate import inference
 from optimizer.translate.emitting import Emitter
 
-_HOPS, _MOST_NEIGHBOURS, _MOST_PRODUCTS = 7, 40, 4
-_CHEAP_CONV_SECONDS = 1.5e-3
+_HOPS, _MOST_NEIGHBOURS, _MOST_PRODUCTS = 7, 40, 2
+_KEEPS_LAYOUT = ("zip", "map", "concat", "avg_pool", "max_pool", "batch_norm")
 
 
 class Window(NamedTuple):
     names: list[str]
     outputs: list[str]
     inputs: list[str]
+    blocked: frozenset[str] = frozenset()
+    """The inputs and outputs that come from, or go to, a convolution outside."""
 
 
 def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: Costs) -> Window:
@@ -48,10 +50,8 @@ def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: C
                     or not _is_plain(program, other)
                 ):
                     continue
-                if (kind := defs[other].op.name) in PRODUCTS:
-                    # A convolution decides the layout of what stands next to it.
-                    limit = 4 * budget + _CHEAP_CONV_SECONDS if kind == "conv" else budget
-                    if products >= _MOST_PRODUCTS or costs.of(program, other) > limit:
+                if defs[other].op.name in PRODUCTS:
+                    if products >= _MOST_PRODUCTS or costs.of(program, other) > 2 * budget:
                         continue
                     products += 1
                 else:
@@ -62,7 +62,33 @@ def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: C
     outputs = [n for n in names if any(user not in inside for user in program.users[n])]
     args = (*(arg for name in names for arg in defs[name].args), *reads)
     inputs = [a for a in dict.fromkeys(args) if a not in inside and not frame.is_const(a)]
-    return Window(names, outputs, inputs)
+    blocked = [n for n in inputs if _meets_conv(program, [n], upward=True)]
+    for name in outputs:
+        beyond = [user for user in program.users[name] if user and user not in inside]
+        blocked += [name] * _meets_conv(program, beyond, upward=False)
+    images = (n for n in blocked if frame.tensors[n].shape.rank == 4)
+    return Window(
+        names, outputs, inputs, frozenset(n for n in images if frame.tensors[n].dtype == "float32")
+    )
+
+
+def _meets_conv(program: Program, edge: list[str], *, upward: bool) -> bool:
+    defs = program.defs
+    for _ in range(_HOPS):
+        if any(defs[name].op.name == "conv" for name in edge):
+            return True
+        passing = (
+            name for name in edge if defs[name].op.name in _KEEPS_LAYOUT or defs[name].op is FOREIGN
+        )
+        edge = list(
+            {
+                n
+                for name in passing
+                for n in (defs[name].args if upward else program.users[name])
+                if n
+            }
+        )
+    return False
 
 
 def _is_plain(program: Program, name: str) -> bool:
@@ -111,13 +137,33 @@ def model_of(program: Program, window: Window, symbols: Iterable[str] = ()) -> M
     sources = {symbol: (_carrier(frame, symbol), 1) for symbol in symbols}
     for symbol, (name, _) in sources.items():
         graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [0, symbol]))
+    # A runtime may keep images in a blocked layout from one convolution to the next. A pooling that
+    # computes nothing stands in for each of those outside, so that the same happens here.
     for name in window.inputs:
-        graph.input.append(helper.make_value_info(name, inference.type_of(frame.tensors[name])))
+        graph.input.append(
+            helper.make_value_info(
+                _outer(frame, window, name), inference.type_of(frame.tensors[name])
+            )
+        )
+        if name in window.blocked:
+            graph.node.append(
+                helper.make_node("MaxPool", [graph.input[-1].name], [name], kernel_shape=[1, 1])
+            )
+    Emitter(program, model, graph, sources.__getitem__).run(program.order, window.outputs)
     for name in window.outputs:
         kind = inference.element_type(frame.tensors[name].dtype)
-        graph.output.append(helper.make_tensor_value_info(name, kind, None))
-    Emitter(program, model, graph, sources.__getitem__).run(program.order, window.outputs)
+        graph.output.append(helper.make_tensor_value_info(_outer(frame, window, name), kind, None))
+        if name in window.blocked:
+            graph.node.append(
+                helper.make_node(
+                    "MaxPool", [name], [graph.output[-1].name], kernel_shape=[1, 1], strides=[3, 3]
+                )
+            )
     return model
+
+
+def _outer(frame: Frame, window: Window, name: str) -> str:
+    return f"{frame.prefix}outer_{name}" if name in window.blocked else name
 
 
 def _carrier(frame: Frame, symbol: str) -> str:
@@ -142,5 +188,7 @@ def feed_for(
     feed = {_carrier(frame, s): feeds.filler((0, costs.values[s]), "float32") for s in symbols}
     for seed, name in enumerate(window.inputs):
         tensor = frame.tensors[name]
-        feed[name] = feeds.filler(costs.concrete(tensor.shape.dims), tensor.dtype, seed=seed)
+        feed[_outer(frame, window, name)] = feeds.filler(
+            costs.concrete(tensor.shape.dims), tensor.dtype, seed=seed
+        )
     return feed

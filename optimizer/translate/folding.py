@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -23,6 +24,9 @@ def fold(c: Lifter, outputs: list[Tensor | None]) -> list[Array] | None:
     names = {given: name for given, name in zip(node.input, c.inputs, strict=True) if name}
     if node.op_type in _QUANTIZING or not all(map(frame.is_const, names.values())):
         return None
+    # A runtime may carry a chain of half-precision operators out in full precision.
+    if any(tensor and tensor.dtype == "float16" for tensor in outputs):
+        return None
     elements = 0
     for tensor in (*outputs, *(frame.tensors[name] for name in names.values())):
         if tensor is None or tensor.dtype not in LIFTED_TYPES:
@@ -33,10 +37,9 @@ def fold(c: Lifter, outputs: list[Tensor | None]) -> list[Array] | None:
     if elements > _MOST_ELEMENTS:
         return None
     feed = {given: constants.value_of(frame, frame.defs, name) for given, name in names.items()}
-    if node.op_type in ("Div", "Mod") and (divisor := feed[node.input[1]]).dtype.kind == "i":
-        # The processor traps on these, which would end this process.
-        if not divisor.all() or (divisor == -1).any():
-            return None
+    divisor = feed[node.input[1]] if node.op_type in ("Div", "Mod") else None
+    if divisor is not None and divisor.dtype.kind == "i" and np.isin(divisor, (0, -1)).any():
+        return None  # The processor can trap on these, which would end this process.
     return _run(node, feed, frame.opset)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 
 from optimizer.program import constants
-from optimizer.program.frame import SIZES, WEIGHT, Def, Frame
+from optimizer.program.frame import SIZES, WEIGHT, Def, Frame, static_dims
 from optimizer.translate.symbols import Symbols
 from rulegen.conditions import Condition
 from rulegen.numbers import Array
@@ -76,7 +77,7 @@ class Lifter:
     def array(self, name: str) -> Array:
         """The value of a small constant."""
         tensor = self.tensor(name)
-        require(tensor.const and np.prod(tensor.shape.dims) <= LARGEST_CONTENTS)
+        require(tensor.const and math.prod(static_dims(tensor) or ()) <= LARGEST_CONTENTS)
         return constants.value_of(self.frame, self.frame.defs, name)
 
     def contents(self, name: str) -> Array:
@@ -133,7 +134,7 @@ class Lifter:
         """A small tensor from an attribute."""
         array = self.frame.model.array(tensor)
         require(array.dtype.name in LIFTED_TYPES)
-        key = f"{self.frame.prefix}{array.dtype}{array.shape}{array.tobytes().hex()}"
+        key = self.frame.key_for(array)
         self.frame.weights[key] = tensor
         return self._define(
             Def(WEIGHT, (key,)), Tensor(Shape.of(array.shape), array.dtype.name, True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -43,18 +43,23 @@ def lift(
     *,
     outer: Frame | None = None,
     keep: re.Pattern[str] | None = None,
-    variable: Callable[[onnx.TensorProto], bool] = lambda _: False,
+    forbidden: Iterable[str] = (),
 ) -> Frame:
     """Lift the main graph, or a subgraph of the graph that `outer` holds.
 
-    Nodes whose names `keep` finds pass through. Initializers that are `variable` are not constant.
+    Nodes whose names `keep` finds pass through.
     """
     graph = model.proto.graph if graph is None else graph
     prefix = _unused_prefix(model.proto, f"{outer.prefix}{next(outer.bodies)}b" if outer else "rg")
     doubted: set[int] = set()
     while True:
-        lifting = _Lifting(Frame(model, graph, prefix), keep)
-        lifting.enter_given(outer, variable)
+        lifting = _Lifting(
+            Frame(
+                model, graph, prefix, forbidden=outer.forbidden if outer else frozenset(forbidden)
+            ),
+            keep,
+        )
+        lifting.enter_given(outer)
         doubts = {
             position: lifting.enter(node, lifted=position not in doubted)
             for position, node in enumerate(
@@ -84,9 +89,7 @@ class _Lifting:
         self.annotations = {v.name: v.type for v in (*frame.graph.value_info, *frame.graph.output)}
         self._seen: dict[Def, str] = {}
 
-    def enter_given(
-        self, outer: Frame | None, variable: Callable[[onnx.TensorProto], bool]
-    ) -> None:
+    def enter_given(self, outer: Frame | None) -> None:
         frame = self.frame
         stored = {tensor.name: tensor for tensor in frame.graph.initializer}
         for value in frame.graph.input:
@@ -95,7 +98,7 @@ class _Lifting:
                 stored.pop(value.name, None)
                 self._enter_input(value, trusted=outer is None)
         for name, tensor in stored.items():
-            self._enter_weight(name, tensor, const=not variable(tensor))
+            self._enter_weight(name, tensor)
         for sparse in frame.graph.sparse_initializer:
             self._define(sparse.values.name, Def(INPUT, (sparse.values.name,)), None)
         for name in graphs.captures(frame.graph) if outer else ():
@@ -131,13 +134,13 @@ class _Lifting:
             tensor = Tensor(Shape.of(dims), tensor.dtype, rigid=tensor.rigid)
         self._define(name, Def(INPUT, (name,)), tensor)
 
-    def _enter_weight(self, name: str, stored: onnx.TensorProto, *, const: bool = True) -> None:
+    def _enter_weight(self, name: str, stored: onnx.TensorProto) -> None:
         frame, key = self.frame, name
         dtype = inference.dtype_name(stored.data_type)
-        tensor = Tensor(Shape.of(stored.dims), dtype, const) if dtype else None
+        tensor = Tensor(Shape.of(stored.dims), dtype, const=True) if dtype else None
         # Learned weights that are equal today may differ after training, so they stay apart.
-        if tensor and const and bytes_of(tensor) <= LARGE and (dtype == "int64" or not stored.dims):
-            key = f"{frame.prefix}{dtype}{tensor.shape.dims}{frame.model.array(stored).tobytes().hex()}"
+        if tensor and bytes_of(tensor) <= LARGE and (dtype == "int64" or not stored.dims):
+            key = frame.key_for(frame.model.array(stored))
         frame.weights.setdefault(key, stored)
         self._define(name, Def(WEIGHT, (key,)), tensor)
 

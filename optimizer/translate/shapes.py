@@ -104,8 +104,9 @@ def _on_contents(function: Lift) -> Lift:
         results = [found] if isinstance(found, str) else found
         values: dict[str, Array] = {}
         for name, (op, attrs, args) in c.defs.items():
-            require(op.moves and all(isinstance(size, int) for size in c.dims(name)))
-            require(np.prod(c.dims(name)) <= _MOST_SIZES and not symbols_of(attrs))
+            count = sizes.product(c.dims(name))
+            require(op.moves and isinstance(count, int) and count <= _MOST_SIZES)
+            require(not symbols_of((*attrs, c.dims(name))))
             operands = (values[arg] if arg in values else c.contents(arg) for arg in args)
             values[name] = np.asarray(op.evaluate(FLOATS, *attrs, *operands), object)
         c.defs.clear()

@@ -40,7 +40,7 @@ class Symbols:
         rank, dims = max(map(len, shapes)), []
         for axis in range(-rank, 0):
             found = [shape[axis] for shape in shapes if -axis <= len(shape) and shape[axis] != 1]
-            size = next((size for size in found if isinstance(size, int)), None)
+            size: Size | None = next((n for n in found if isinstance(n, int)), None)
             if size is None:
                 parts = self._distinct(found)
                 size = self._broadcasts.get(parts) if len(parts) > 1 else next(iter(parts), 1)

@@ -50,13 +50,13 @@ class Planner:
         placed: dict[str, Unit] = {}
         self.made: set[str] = set()
         for name in reversed(order):
-            if name in needed and name not in self.made and program.defs[name].op is not INPUT:
-                if not self.is_stored(name):
-                    unit = self._unit(name)
-                    self.made.update(unit.outputs)
-                    needed.update(map(program.resolve, filter(None, unit.inputs + unit.reads)))
-                    live = (n for n in unit.outputs if n in self._inside)
-                    placed[min(live, key=program.position.__getitem__)] = unit
+            given = name in self.made or program.defs[name].op is INPUT
+            if name in needed and not given and not self.is_stored(name):
+                unit = self._unit(name)
+                self.made.update(unit.outputs)
+                needed.update(map(program.resolve, filter(None, unit.inputs + unit.reads)))
+                live = (n for n in unit.outputs if n in self._inside)
+                placed[min(live, key=program.position.__getitem__)] = unit
         self.units = [placed[name] for name in order if name in placed]
 
     def _is_small(self, name: str) -> bool:
@@ -82,7 +82,13 @@ class Planner:
         if definition.op is FOREIGN:
             return self._foreign(definition)
         origin = self.frame.origins.get(name)
-        if origin and self._is_intact(origin):
+        if (
+            origin
+            and origin.node.op_type == "Shape"
+            and origin.node.input[0] in self.program.reads(definition)
+        ):
+            return Unit((name,), tuple(origin.node.input), origin.node)
+        if origin and origin.node.op_type not in self.frame.forbidden and self._is_intact(origin):
             return Unit(self._outputs(origin.node.output), tuple(origin.node.input), origin.node)
         return self._with_bias(name) or self._split(name) or self._plain(name, definition)
 
@@ -105,7 +111,7 @@ class Planner:
 
     def _is_intact(self, origin: Origin) -> bool:
         program, frame, node = self.program, self.frame, origin.node
-        read = set()
+        read: set[str] = set()
         for name, definition in origin.defs.items():
             found = program.resolve(name)
             if program.resolved(program.defs[found]) != program.resolved(definition):
@@ -140,7 +146,12 @@ class Planner:
         if not (self._is_private(product) and frame.known.holds(covers(result.shape, shift))):
             return None
         rank = len(result.shape.dims)
-        if inner.op.name == "matmul" and rank == 2 and frame.is_const(bias):
+        if (
+            inner.op.name == "matmul"
+            and rank == 2
+            and frame.is_const(bias)
+            and "Gemm" not in frame.forbidden
+        ):
             return Unit((name,), (*inner.args, bias), spell=_gemm)
         if inner.op.name != "conv" or not frame.is_const(bias):
             return None
@@ -164,7 +175,11 @@ class Planner:
     def _split(self, name: str) -> Unit | None:
         """A Split, for slices that cover an axis from end to end."""
         defs = self.program.defs
-        if defs[name].op.name != "slice" or self.frame.is_const(name):
+        if (
+            defs[name].op.name != "slice"
+            or self.frame.is_const(name)
+            or "Split" in self.frame.forbidden
+        ):
             return None
         (axis, *_), (whole,) = defs[name].attrs, defs[name].args
         free = [n for n in self._siblings[axis, (whole,)] if n not in self.made]

@@ -145,7 +145,7 @@ class ConvTranspose(Op):
     def evaluate(self, n: Numbers, s: Ints, x: Array, w: Array) -> Array:
         spread = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], s, strict=True)]
         sparse = np.zeros((*x.shape[:2], *spread), x.dtype)
-        sparse[(..., *(slice(None, None, step) for step in s))] = x
+        sparse[tuple(slice(None, None, step) for step in (1, 1, *s))] = x
         flipped = np.flip(w, tuple(range(2, w.ndim))).swapaxes(0, 1)
         ones, pads = (1,) * len(s), tuple(k - 1 for k in w.shape[2:]) * 2
         return Conv().evaluate(n, ones, pads, ones, 1, sparse, flipped)

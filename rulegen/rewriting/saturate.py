@@ -125,7 +125,14 @@ def matches_in(graph: EGraph, rules: RuleSet) -> list[tuple[Rewrite, Match, Env]
 
 
 class _Round:
-    def __init__(self, graph: EGraph, rules: RuleSet, limits: Limits, seen: set[Any], waiting: list[tuple[Rewrite, Match, Env]]) -> None:
+    def __init__(
+        self,
+        graph: EGraph,
+        rules: RuleSet,
+        limits: Limits,
+        seen: set[Any],
+        waiting: list[tuple[Rewrite, Match, Env]],
+    ) -> None:
         self.waiting = waiting
         self.graph, self.rules, self.limits, self.seen = graph, rules, limits, seen
         self.uses: Counter[Rewrite] = Counter()

@@ -1,0 +1,213 @@
+"""The rulegen-opt command."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from optimizer.errors import OptionError
+from rulegen.errors import RulegenError
+
+if TYPE_CHECKING:
+    from optimizer.report import Report
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _option(*flags: str, metavar: str | None = None, text: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=text, show_default=False)
+
+
+@app.command()
+def run(
+    model: Annotated[Path | None, typer.Argument(metavar="MODEL.onnx", show_default=False)] = None,
+    output: Annotated[
+        Path | None, _option("-o", "--output", metavar="OUT.onnx", text="Default: MODEL.opt.onnx.")
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        _option(metavar="X.npz", text="Inputs to time and check on. Repeat for more."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        _option(metavar="NAME:1,128", text="An input's shape. Repeat a name for more sizes."),
+    ] = None,
+    dim: Annotated[
+        list[str] | None, _option(metavar="batch=1,32", text="Sizes for a dynamic dimension.")
+    ] = None,
+    fix_shapes: Annotated[
+        bool,
+        _option("--fix-shapes", text="Make the given sizes the only ones that the result accepts."),
+    ] = False,
+    target: Annotated[
+        str, _option(metavar="T", text="auto (default), onnxruntime, jax or static.")
+    ] = "auto",
+    provider: Annotated[
+        str | None, _option(metavar="NAME", text="ONNX Runtime's execution provider. Default: CPU.")
+    ] = None,
+    threads: Annotated[
+        int | None, _option(metavar="N", text="ONNX Runtime's threads. Default: one for each core.")
+    ] = None,
+    rules: Annotated[
+        list[Path] | None, _option(metavar="FILE_OR_DIR", text="More rules. They are proved first.")
+    ] = None,
+    no_builtin_rules: Annotated[
+        bool, _option("--no-builtin-rules", text="Leave the shipped rules out.")
+    ] = False,
+    groups: Annotated[
+        list[str] | None, _option(metavar="A,B", text="Use only these rule groups.")
+    ] = None,
+    skip_groups: Annotated[
+        list[str] | None, _option(metavar="A,B", text="Leave these rule groups out.")
+    ] = None,
+    list_groups: Annotated[
+        bool, _option("--list-groups", text="List the rule groups and stop.")
+    ] = False,
+    portable: Annotated[
+        bool, _option("--portable", text="For a model that will be quantized or run elsewhere.")
+    ] = False,
+    exact: Annotated[
+        bool, _option("--exact", text="Use only the rules that reorder no arithmetic.")
+    ] = False,
+    keep: Annotated[
+        str | None, _option(metavar="REGEX", text="Protect the nodes whose names match.")
+    ] = None,
+    forbid_ops: Annotated[
+        list[str] | None, _option(metavar="A,B", text="ONNX operators that no rewrite may add.")
+    ] = None,
+    max_growth: Annotated[
+        float, _option(metavar="RATIO", text="How large the file may become. Default: 1.5.")
+    ] = 1.5,
+    max_error: Annotated[
+        float | None, _option(metavar="E", text="The largest relative L2 error of an output.")
+    ] = None,
+    no_check: Annotated[bool, _option("--no-check", text="Do not compare outputs.")] = False,
+    strict: Annotated[
+        bool, _option("--strict", text="Fail if the run is interrupted or the result unchecked.")
+    ] = False,
+    time_limit: Annotated[
+        float | None, _option(metavar="SECONDS", text="For the whole run.")
+    ] = None,
+    report: Annotated[
+        list[Path] | None, _option(metavar="R.html|R.json", text="Write a report.")
+    ] = None,
+    compare: Annotated[
+        Path | None, _option(metavar="OTHER.onnx", text="Only compare MODEL with this file.")
+    ] = None,
+) -> None:
+    """Make an ONNX model faster with proved rewrites."""
+    from optimizer.display import progress, summary
+    from optimizer.options import Options
+
+    if list_groups:
+        from optimizer import rulebook
+
+        for name, count in rulebook.groups().items():
+            print(f"{name:14}{count:4} rules")
+        return
+    if model is None:
+        raise OptionError("give a model; see --help")
+    settings: dict[str, Any] = {
+        "target": target,
+        "inputs": inputs,
+        "shapes": _shapes(shape or []),
+        "dims": dict(_named_numbers(text, "=", "--dim batch=1,32") for text in dim or []),
+        "fix_shapes": fix_shapes,
+        "provider": provider,
+        "threads": threads,
+        "rules": rules or (),
+        "builtin_rules": not no_builtin_rules,
+        "groups": _words(groups),
+        "skip_groups": _words(skip_groups),
+        "portable": portable,
+        "exact": exact,
+        "keep": keep,
+        "forbid_ops": _words(forbid_ops),
+        "max_growth": max_growth,
+        "max_error": max_error,
+        "check": not no_check,
+        "time_limit": time_limit,
+    }
+    output = output or model.with_name(f"{model.stem}.opt.onnx")
+    _check_destinations([] if compare else [output], report or [])
+    if compare:
+        from optimizer import comparison
+
+        found = comparison.compare(model, compare, Options(**settings))
+        summary.show(found, f"{compare} against {model}: {summary.speedup(found.latencies[0])}.")
+        _write_reports(found, report or [])
+        if (found.error or 0) > (found.allowed_error or 0):
+            raise RulegenError("the outputs differ by more than is allowed")
+        return
+    from optimizer.pipeline import optimize
+
+    with progress.shown() as listener:
+        result = optimize(model, progress=listener, **settings)
+    summary.show(result.report)
+    if strict and result.status in ("interrupted", "unchecked"):
+        raise RulegenError(
+            f"the run is {result.status} and --strict is set, so nothing was written"
+        )
+    result.save(output)
+    print(f"Wrote {output}")
+    _write_reports(result.report, report or [])
+
+
+def _words(texts: list[str] | None) -> list[str]:
+    return [word.strip() for text in texts or [] for word in text.split(",") if word.strip()]
+
+
+def _named_numbers(text: str, separator: str, example: str) -> tuple[str, list[int]]:
+    name, _, numbers = text.rpartition(separator)
+    words = _words([numbers.replace("x", ",")])
+    if not name or not all(word.isdecimal() for word in words):
+        raise OptionError(f"cannot read {text!r}; expected something like {example}")
+    return name.strip(), list(map(int, words))
+
+
+def _shapes(texts: list[str]) -> list[dict[str, list[int]]]:
+    """Naming an input again starts another entry, which takes the other inputs from the last."""
+    lists: dict[str, list[list[int]]] = {}
+    for name, dims in (_named_numbers(text, ":", "--shape input:1,128") for text in texts):
+        lists.setdefault(name, []).append(dims)
+    count = max(map(len, lists.values()), default=0)
+    return [
+        {name: found[min(n, len(found) - 1)] for name, found in lists.items()} for n in range(count)
+    ]
+
+
+def _check_destinations(models: list[Path], reports: list[Path]) -> None:
+    """Fail now rather than after minutes of work."""
+    for path in reports:
+        if path.suffix not in (".html", ".json"):
+            raise OptionError(f"a report's name must end in .html or .json, and {path} does not")
+    for path in (*models, *reports):
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise OptionError(f"cannot write {path}: {cause}")
+
+
+def _write_reports(report: "Report", paths: list[Path]) -> None:
+    from optimizer.display.page import page
+    from rulegen.files import write_atomically
+
+    for path in paths:
+        write_atomically(
+            path, (page(report) if path.suffix == ".html" else report.to_json()).encode()
+        )
+
+
+def main() -> None:
+    # Exiting this way runs the clean-up that removes scratch files and stops the workers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        app()
+    except RulegenError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

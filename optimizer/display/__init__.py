@@ -1,0 +1,1 @@
+"""Showing a run to people: progress, the terminal summary, and the HTML page."""

@@ -1,0 +1,144 @@
+"""A report as one HTML page that needs no network and no script."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from optimizer.display import summary
+from optimizer.report import Operation, Report, Rewrite
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1c2430; background: #fff }
+table { border-collapse: collapse } th { text-align: left }
+td, th { padding: .2rem .9rem .2rem 0; vertical-align: top; overflow-wrap: anywhere }
+tr + tr td { border-top: 1px solid #e3e7ec }
+section { border: 1px solid #d5dbe3; border-radius: 6px; padding: 0 1rem 1rem; margin: 1rem 0 }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem }
+figure { margin: 0; overflow: auto; max-height: 34rem } figcaption, small { color: #566273 }
+svg text { font: 11px system-ui, sans-serif } svg path { fill: none; stroke: #8793a3 }
+.before { fill: #c9d0d9 } .after { fill: #8fc1f0 }
+"""
+_ON_DEMAND = "<small>Each use outside these scopes was proved for its own sizes.</small>"
+_BOX, _ROW, _GAP = 92, 36, 8
+_MOST_BARS, _MOST_DRAWN = 12, 40
+
+
+def page(report: Report) -> str:
+    by_gain = sorted(report.rewrites, key=lambda r: -_gain(r))
+    made = [rewrite for rewrite in by_gain if rewrite.rejected is None]
+    rejected = [rewrite for rewrite in by_gain if rewrite.rejected is not None]
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>rulegen report</title>'
+        f"<style>{_STYLE}</style><h1>{escape(summary.headline(report))}</h1>",
+        _table(("", "Before", "After", ""), summary.rows(report)),
+        *(f"<p>{escape(line)}</p>" for line in summary.remarks(report)),
+    ]
+    if report.profile:
+        parts += ["<h2>Where the time goes</h2>", _chart(report)]
+    if made:
+        parts += ["<h2>Rewrites</h2>", *map(_card, made[:_MOST_DRAWN])]
+    if made[_MOST_DRAWN:]:
+        parts += ["<h2>Smaller rewrites</h2>", _list(made[_MOST_DRAWN:])]
+    if rejected:
+        parts += ["<h2>Tried and rejected</h2>", _list(rejected)]
+    return "\n".join(parts) + "</html>\n"
+
+
+def _gain(rewrite: Rewrite) -> float:
+    return rewrite.predicted_ms if rewrite.measured_ms is None else rewrite.measured_ms
+
+
+def _saving(rewrite: Rewrite) -> str:
+    how = (
+        "predicted"
+        if rewrite.measured_ms is None
+        else "measured"
+        if rewrite.clear
+        else "within noise"
+    )
+    return f"{'saves' if _gain(rewrite) >= 0 else 'costs'} {abs(_gain(rewrite)):.3g} ms ({how})"
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{line('th', heads)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def _list(rewrites: Sequence[Rewrite]) -> str:
+    rows = (
+        (", ".join(rule.name for rule in r.rules), str(r.places), _saving(r), r.rejected or "kept")
+        for r in rewrites
+    )
+    return _table(("Rules", "Places", "Effect", "Outcome"), rows)
+
+
+def _chart(report: Report) -> str:
+    before, after = report.profile["before"], report.profile["after"]
+    peaks = {kind: max(before.get(kind, 0), after.get(kind, 0)) for kind in before | after}
+    kinds = sorted(peaks, key=lambda kind: -peaks[kind])[:_MOST_BARS]
+    scale, marks = 520 / max(*peaks.values(), 1e-9, 0.0), []
+    for row, kind in enumerate(kinds):
+        marks.append(
+            f'<text x="112" y="{row * 34 + 18}" text-anchor="end">{escape(kind[:18])}</text>'
+        )
+        for offset, side, times in ((2, "before", before), (16, "after", after)):
+            y, ms = row * 34 + offset, times.get(kind, 0)
+            marks.append(
+                f'<rect class="{side}" x="120" y="{y}" width="{ms * scale:.1f}" height="13"/>'
+                f'<text x="{124 + ms * scale:.1f}" y="{y + 11}">{ms:.3g} ms {side}</text>'
+            )
+    caption = "<figcaption>By kind of operator, as the cost model sees it.</figcaption>"
+    return f"<figure>{caption}{_svg(760, len(kinds) * 34, marks)}</figure>"
+
+
+def _card(rewrite: Rewrite) -> str:
+    places = f"{rewrite.places} place{'s' * (rewrite.places > 1)}"
+    rules = ((rule.name, rule.group, rule.kind, rule.scope) for rule in rewrite.rules)
+    partly = any(rule.scope != "all" for rule in rewrite.rules)
+    return (
+        f"<section><h3>{places}: {_saving(rewrite)}</h3>"
+        f'<div class="pair">{_graph("before", rewrite.before)}'
+        f"{_graph('after', rewrite.after)}</div>"
+        f"{_table(('Rule', 'Group', 'Kind', 'Proved for'), rules)}"
+        f"{_ON_DEMAND * partly}"
+        "</section>"
+    )
+
+
+def _graph(side: str, operations: Sequence[Operation]) -> str:
+    """Each operation is drawn one row below the lowest that it reads."""
+    places: dict[str, tuple[int, int]] = {}
+    widths: dict[int, int] = {}
+    edges, boxes = [], []
+    for operation in operations:
+        above = [places[name] for name in operation.reads if name in places]
+        row = 1 + max((r for _, r in above), default=-1)
+        column = max(widths.get(row, 0), min((c for c, _ in above), default=0))
+        widths[row], places[operation.name] = column + 1, (column, row)
+        x, y = column * (_BOX + _GAP), row * _ROW
+        for c, r in above:
+            start = c * (_BOX + _GAP) + _BOX // 2
+            bend = _BOX * 0.7 * (c == column and row - r > 1)
+            edges.append(
+                f'<path d="M{start} {r * _ROW + 22} Q{(start + x + _BOX // 2) / 2 + bend * 1.6}'
+                f' {(r * _ROW + 22 + y) / 2} {x + _BOX // 2} {y}"/>'
+            )
+        tip = escape(re.sub(r"[\x00-\x1f]", " ", operation.name))
+        boxes.append(
+            f"<g><title>{tip}</title>"
+            f'<rect class="{side}" x="{x}" y="{y}" width="{_BOX}" height="22" rx="4"/>'
+            f'<text x="{x + _BOX // 2}" y="{y + 15}" text-anchor="middle">'
+            f"{escape(operation.operator[:16])}</text></g>"
+        )
+    width, height = max(widths.values(), default=1) * (_BOX + _GAP) + 20, len(widths) * _ROW
+    svg = _svg(width, height, edges + boxes)
+    return f"<figure><figcaption>{side.capitalize()}</figcaption>{svg}</figure>"
+
+
+def _svg(width: int, height: int, marks: Iterable[str]) -> str:
+    return f'<svg role="img" width="{width}" height="{height}">{"".join(marks)}</svg>'

@@ -1,0 +1,34 @@
+"""Progress: a live line on a terminal, and plain lines when piped."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+
+from optimizer.options import Progress
+
+
+def _line(progress: Progress) -> str:
+    parts = [progress.stage, f"best so far about {progress.speedup:.2f}x"]
+    if progress.seconds_left is not None:
+        parts.append(f"{progress.seconds_left:.0f} s left")
+    return "; ".join(parts)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[Callable[[Progress], None]]:
+    console = Console(stderr=True, highlight=False)
+    if console.is_terminal:
+        with console.status("starting") as status:
+            yield lambda progress: status.update(_line(progress))
+        return
+    stages = [""]
+
+    def show(progress: Progress) -> None:
+        if progress.stage != stages[-1]:
+            stages.append(progress.stage)
+            console.print(_line(progress), soft_wrap=True)
+
+    yield show

@@ -1,0 +1,89 @@
+"""The summary that the command prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.table import Table
+
+from optimizer.report import Latency, Report
+
+_MOST_OPERATORS = 12
+
+
+def headline(report: Report) -> str:
+    first = report.latencies[0] if report.latencies else None
+    if report.status == "faster":
+        return (
+            f"Faster: {speedup(first)}."
+            if first
+            else "Faster by the static cost model. Nothing was timed."
+        )
+    if report.status == "unchecked":
+        return "Unchecked: the result was neither run nor timed."
+    if report.status == "interrupted":
+        return "Interrupted. This is the best checked model so far."
+    if report.before == report.after and not report.rules:
+        return "Nothing is faster, so the model is unchanged."
+    return "Nothing is measurably faster. Clean-ups that are no slower were kept."
+
+
+def speedup(latency: Latency) -> str:
+    return f"{latency.speedup:.3f}x (95% interval {latency.low:.3f} to {latency.high:.3f})"
+
+
+def sizes(latency: Latency) -> str:
+    return ", ".join(f"{name} {dims}" for name, dims in list(latency.sizes.items())[:3]) + (
+        ", ..." if len(latency.sizes) > 3 else ""
+    )
+
+
+def file_size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def rows(report: Report) -> Iterator[tuple[str, str, str, str]]:
+    """What is compared, before, after, and a remark."""
+    for latency in report.latencies:
+        times = (f"{ms:.4g} ms" for ms in (latency.before_ms, latency.after_ms))
+        yield f"latency at {sizes(latency)}", next(times), next(times), speedup(latency)
+    before, after = report.before.operators, report.after.operators
+    yield "size", file_size(report.before.size), file_size(report.after.size), ""
+    yield "nodes", str(sum(before.values())), str(sum(after.values())), ""
+    changes = {kind: after.get(kind, 0) - before.get(kind, 0) for kind in before | after}
+    for kind in sorted(changes, key=lambda kind: -abs(changes[kind]))[:_MOST_OPERATORS]:
+        if changes[kind]:
+            yield f"  {kind}", str(before.get(kind, 0)), str(after.get(kind, 0)), ""
+
+
+def remarks(report: Report) -> Iterator[str]:
+    yield "Target: " + ", ".join(
+        value if key in ("target", "processor", "versions") else f"{key} {value}"
+        for key, value in report.conditions.items()
+    )
+    if report.error is not None:
+        allowed = (
+            f" (allowed {report.allowed_error:.1e})" if report.allowed_error is not None else ""
+        )
+        yield f"Output error: {report.error:.1e}{allowed}"
+    elif report.rules:
+        yield "Output error: not checked"
+    if report.rules:
+        yield "Rules used: " + ", ".join(f"{name} x{count}" for name, count in report.rules.items())
+    yield from report.notes
+
+
+def show(report: Report, opening: str | None = None) -> None:
+    # Names come from the model, so they must not be read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(opening or headline(report))
+    table = Table("", "before", "after", "", box=None)
+    for column in table.columns[1:3]:
+        column.justify = "right"
+    for row in rows(report):
+        table.add_row(*row)
+    console.print(table)
+    for line in remarks(report):
+        console.print(line, soft_wrap=True)

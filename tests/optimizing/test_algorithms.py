@@ -1,0 +1,140 @@
+"""Every match of a rule that only timing may choose gives a right model, won or lost."""
+
+import pytest
+from small_models import assert_same, build
+
+from optimizer.cache import Cache
+from optimizer.model import reading, writing
+from optimizer.options import Options
+from optimizer.program.program import Program
+from optimizer.rulebook import Rulebook
+from optimizer.search.costs import Costs
+from optimizer.search.proposals import Search
+from optimizer.translate.emitting import emit
+from optimizer.translate.lifting import lift
+from rulegen import database
+
+
+def conv(x, w, attrs="", op="Conv"):
+    rank = ", ".join(f"d{axis}" for axis in range(len(w)))
+    bias = (w[1] if op == "ConvTranspose" else w[0],)
+    return build(f"(float[{x}] x) => (float[{rank}] y)", f"y = {op}{attrs}(x, w, b)", w=w, b=bias)
+
+
+def two_convs(end, channels):
+    return build(
+        f"(float[n, 4, 6, 6] x) => (float[n, {channels}, 6, 6] y)",
+        f"p = Conv<pads=[1, 1, 1, 1]>(x, a); q = Conv(x, b); y = {end}(p, q)",
+        a=(4, 4, 3, 3),
+        b=(4, 4, 1, 1),
+    )
+
+
+def grouped_attention(product):
+    return build(
+        "(float[n, 6, s, s] p, float[n, 6, s, 4] q, float[n, 2, s, 4] k) => (float[n, 6, s, t] y)",
+        f"""n = Shape<end=1>(k); s = Shape<start=2, end=3>(k); u = Unsqueeze(k, two)
+        wide = Concat<axis=0>(n, two, three, s, four); e = Expand(u, wide)
+        flat = Concat<axis=0>(n, six, s, four); r = Reshape<allowzero=1>(e, flat); {product}""",
+        two=[2],
+        three=[3],
+        four=[4],
+        six=[6],
+    )
+
+
+def product(rows):
+    return build(
+        f"(float[{rows}, 512] x) => (float[{rows}, 512] y)", "y = MatMul(x, w)", w=(512, 512)
+    )
+
+
+CASES = [
+    ("winograd", conv("n, 32, 9, 11", (40, 32, 3, 3), "<pads=[1, 0, 1, 2]>")),
+    ("winograd", conv("1, 32, 9, 9", (32, 32, 5, 5), "<pads=[2, 2, 2, 2]>")),
+    ("winograd", conv("1, 32, 5, 9", (32, 32, 1, 7), "<pads=[0, 3, 0, 3]>")),
+    ("winograd-few-tiles", conv("n, 32, 7, 7", (32, 32, 3, 3))),
+    ("widen-groups", conv("n, 32, h, 6", (64, 4, 1, 3), "<group=8, strides=[2, 1]>")),
+    ("pad-depthwise", conv("n, 11, 6, 6", (11, 1, 3, 3), "<group=11>")),
+    ("pad-channels", conv("n, 11, 6, 6", (5, 11, 1, 1))),
+    ("enlarge-kernel", two_convs("Concat<axis=1>", 8)),
+    ("enlarge-parallel-kernel", two_convs("Add", 4)),
+    ("conv-1d-as-2d", conv("n, 4, t", (6, 4, 3), "<pads=[2, 2], dilations=[2]>")),
+    ("conv-1d-as-2d", conv("n, 4, t", (6, 4, 3), "<pads=[1, 1], strides=[2]>")),
+    (
+        "conv-transpose-1d-as-conv",
+        conv("n, 4, t", (4, 3, 8), "<strides=[4], pads=[2, 2]>", "ConvTranspose"),
+    ),
+    (
+        "conv-transpose-2d-as-conv",
+        conv("n, 4, h, 3", (4, 3, 4, 4), "<strides=[2, 2], pads=[1, 1, 1, 1]>", "ConvTranspose"),
+    ),
+    ("strassen", product("2, 64")),
+    (
+        "divide-not-reciprocal",
+        build("(float[n] x, float[n] s) => (float[n] y)", "r = Reciprocal(s); y = Mul(x, r)"),
+    ),
+    (
+        "residual-as-sum",
+        build(
+            "(float[n, 4] a, float[n, 4] b) => (float[n, 4] y)",
+            "r = Add(a, b); y = LayerNormalization(r, s, t)",
+            s=(4,),
+            t=(4,),
+        ),
+    ),
+    (
+        "linear-as-gemm",
+        build(
+            "(float[n, m, 4] x) => (float[n, m, 5] y)",
+            "p = MatMul(x, w); y = Add(p, b)",
+            w=(4, 5),
+            b=(5,),
+        ),
+    ),
+    (
+        "mean-as-global-pool",
+        build(
+            "(float[n, 3, h, w] x) => (float[n, 3, 1, 1] y)", "y = ReduceMean(x, axes)", axes=[2, 3]
+        ),
+    ),
+    (
+        "pool-after-conv",
+        build(
+            "(float[n, 8, 5, 5] x) => (float[n, 2, 4, 4] y)",
+            "p = AveragePool<kernel_shape=[2, 2]>(x); y = Conv(p, w)",
+            w=(2, 8, 1, 1),
+        ),
+    ),
+    ("group-queries", grouped_attention("y = MatMul(p, r)")),
+    (
+        "group-queries-transposed",
+        grouped_attention("t = Transpose<perm=[0, 1, 3, 2]>(r); y = MatMul(q, t)"),
+    ),
+]
+
+
+def trials(model, rule, **options):
+    program = Program.of(lift(reading.read(model)))
+    book = Rulebook(Options(**options), Cache())
+    found = Search(book, Costs({})).trials(program)
+    return program, book, [patch for patch in found if patch.rules == (rule,)]
+
+
+@pytest.mark.parametrize(("rule", "model"), CASES, ids=[rule for rule, _ in CASES])
+def test_each_match_is_proved_and_right(rule, model):
+    program, book, patches = trials(model, rule)
+    assert patches
+    for patch in patches:
+        assert book.unproved(patch, program.frame.known) is None
+        assert_same(model, writing.to_proto(emit(program.patched([patch]))))
+    assert not trials(model, rule, portable=True)[2]
+
+
+def test_every_such_rule_has_a_case():
+    assert {rule.name for rule in database.load() if rule.measured} == {rule for rule, _ in CASES}
+
+
+def test_a_dynamic_size_is_not_taken_to_be_even():
+    assert trials(product("64"), "strassen")[2]
+    assert not trials(product("n"), "strassen")[2]

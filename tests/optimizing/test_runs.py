@@ -1,0 +1,301 @@
+"""Whole runs with timing and checking. None asserts a speed: only that large wins are noticed."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from small_models import assert_same, build, feed_for, linear_chain, operators, session
+
+import optimizer
+from optimizer import rulebook
+from optimizer.cache import Cache
+from optimizer.options import Options
+from optimizer.timing import race
+from optimizer.timing.accuracy import relative_error
+from optimizer.timing.bench import Bench
+from optimizer.timing.session import RunFailed
+from rulegen.rules import Kind
+from rulegen.syntax import parse_rule
+
+LARGE = {"dims": {"n": 256}, "time_limit": 25}
+
+
+@pytest.mark.parametrize("target", ["auto", "jax", "static"])
+def test_each_target_finds_a_plain_win(target):
+    result = optimizer.optimize(model := linear_chain(256), target=target, **LARGE)
+    report = result.report
+    assert (result.status, operators(result)) == ("faster", {"MatMul": 1})
+    assert report.error <= report.allowed_error
+    assert [latency.sizes["x"][0] for latency in report.latencies] == [256, 128] * (
+        target != "static"
+    )
+    assert ("precision" in report.conditions) == (report.conditions["target"] == "jax")
+    assert json.loads(report.to_json())["version"] == 1
+    assert_same(model, result.model)
+
+
+def test_a_model_with_nothing_to_gain_is_returned_as_it_is():
+    model = build("(float[n, 8] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=(8, 8))
+    result = optimizer.optimize(model)
+    assert (result.status, result.model) == ("unchanged", model)
+
+
+def test_a_function_as_target_has_the_last_word():
+    def fewer_is_slower(path, inputs):
+        assert inputs["x"].shape[1] == 256
+        return 1 / len(onnx.load(path).graph.node)
+
+    result = optimizer.optimize(model := linear_chain(256), target=fewer_is_slower, **LARGE)
+    assert (result.status, result.model) == ("unchanged", model)
+
+
+def test_a_loss_at_any_size_rejects_a_rewrite():
+    def loses_when_small(path, inputs):
+        return len(onnx.load(path).graph.node) ** (1 if len(inputs["x"]) > 1 else -1)
+
+    model = linear_chain(256)
+    assert (
+        optimizer.optimize(model, target=loses_when_small, dims={"n": [256, 2]}).status == "faster"
+    )
+    assert optimizer.optimize(model, target=loses_when_small, dims={"n": [256, 1]}).model == model
+
+
+def test_a_model_that_the_runtime_cannot_run_is_unchecked():
+    model = linear_chain()
+    model.graph.node.append(onnx.helper.make_node("Mystery", ["x"], ["z"], domain="mine"))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("z", 1, ["n", 64]))
+    model.opset_import.add(domain="mine", version=1)
+    result = optimizer.optimize(model)
+    assert (result.status, operators(result)) == ("unchecked", {"MatMul": 1, "Mystery": 1})
+    assert "Mystery" in result.report.notes[0]
+
+
+def test_a_missing_provider_is_an_error():
+    with pytest.raises(optimizer.TargetError, match="no provider 'abacus'"):
+        optimizer.optimize(linear_chain(), provider="abacus")
+
+
+def test_random_nodes_do_not_fail_the_check():
+    model = build(
+        "(float[n, 64] x) => (float[n, 64] y)",
+        "r = RandomNormalLike(x); p = MatMul(r, a); y = MatMul(p, b)",
+        a=(64, 64),
+        b=(64, 64),
+    )
+    result = optimizer.optimize(model, target="static")
+    assert result.report.error < 1e-5
+    assert [len(node.attribute) for node in result.model.graph.node] == [0, 0]
+
+
+def plant(monkeypatch, text, scope=()):
+    """A false rule in the shipped database, as a fault in the prover could leave one."""
+    rule = replace(parse_rule(text), kind=Kind.REALS, scope=scope, group="fold")
+    shipped = rulebook._shipped()
+    monkeypatch.setattr(rulebook, "_shipped", lambda: shipped | {"planted": [rule]})
+
+
+TWO_CHANCES = build(
+    "(float[n, 64] x) => (float[n, 64] y, float[n, 64] z)",
+    "p = MatMul(x, a); y = MatMul(p, b); t = Tanh(x); z = Tanh(t)",
+    a=(64, 64),
+    b=(64, 64),
+)
+
+
+def test_the_check_drops_a_wrong_rewrite_and_names_its_rule(monkeypatch):
+    plant(monkeypatch, "tanh-twice: tanh(tanh(x)) => tanh(x)")
+    result = optimizer.optimize(TWO_CHANCES, target="static")
+    assert operators(result) == {"MatMul": 1, "Tanh": 2}
+    assert any("tanh-twice" in note for note in result.report.notes)
+    assert operators(optimizer.optimize(TWO_CHANCES, target="static", max_error=1))["Tanh"] == 1
+
+
+def test_no_rule_is_used_outside_its_proof(monkeypatch):
+    scope = parse_rule("x => x if rank(x) == 5").guards
+    plant(monkeypatch, "tanh-twice: tanh(tanh(x)) => tanh(x)", scope)
+    result = optimizer.optimize(TWO_CHANCES, target="static", check=False)
+    assert operators(result) == {"MatMul": 1, "Tanh": 2}
+    assert any("could not be proved" in (r.rejected or "") for r in result.report.rewrites)
+
+
+def test_a_users_rules_are_proved_before_use(tmp_path):
+    options = {"target": "static", "rules": tmp_path / "mine.rules", "builtin_rules": False}
+    options["rules"].write_text("regroup: (x @ a) @ b => x @ (a @ b)")
+    assert optimizer.optimize(TWO_CHANCES, **options).report.rules == {"regroup": 1}
+    options["rules"].write_text("swap: a @ b => b @ a [exact; scope all; by definitions]")
+    with pytest.raises(optimizer.RuleError, match="refuted  swap"):
+        optimizer.optimize(TWO_CHANCES, **options)
+
+
+def test_a_kept_node_is_not_touched():
+    result = optimizer.optimize(model := linear_chain(), target="static", keep="^third$")
+    assert model.graph.node[2] in result.model.graph.node
+    assert operators(result)["MatMul"] == 2
+
+
+def test_a_forbidden_operator_is_not_added():
+    model = build(
+        "(float[n, 8] x) => (float[n, 8] y)",
+        "p = MatMul(x, w); q = Add(p, b); y = Mul(q, s)",
+        w=(8, 8),
+        b=(8,),
+        s=3.0,
+    )
+    assert operators(optimizer.optimize(model, target="static")) == {"Gemm": 1}
+    result = optimizer.optimize(model, target="static", forbid_ops=["Gemm"])
+    assert operators(result) == {"MatMul": 1, "Add": 1}
+
+
+def test_fixed_shapes_are_only_on_request():
+    def batch(**options):
+        result = optimizer.optimize(linear_chain(), target="static", dims={"n": 5}, **options)
+        return result.model.graph.input[0].type.tensor_type.shape.dim[0]
+
+    assert (batch().dim_param, batch(fix_shapes=True).dim_value) == ("n", 5)
+
+
+def test_the_file_grows_no_more_than_allowed():
+    model = build(
+        "(float[n, 64] x, float[n, 64] z) => (float[n, 64] a, float[n, 64] b)",
+        "p = MatMul(x, w); a = Mul(p, s); b = MatMul(z, w)",
+        w=(64, 64),
+        s=3.0,
+    )
+    assert optimizer.optimize(model, target="static").model == model
+    assert "Mul" not in operators(optimizer.optimize(model, target="static", max_growth=2.1))
+
+
+def test_quantizing_after_portable_is_as_accurate_as_quantizing_alone(tmp_path):
+    rng, count = np.random.default_rng(0), 8
+    weights = {f"w{n}": rng.standard_normal((32, 32), np.float32) * 4.0**-n for n in range(count)}
+    model = build(
+        f"(float[4, 32] x) => ({', '.join(f'float[4, 32] y{n}' for n in range(count))})",
+        ";".join(
+            [
+                "p = MatMul(x, a); h = MatMul(p, b)",
+                *(f"y{n} = MatMul(h, w{n})" for n in range(count)),
+            ]
+        ),
+        a=(32, 32),
+        b=(32, 32),
+        **weights,
+    )
+    feed = feed_for(model)
+
+    def error(source):
+        quantize_dynamic(source, tmp_path / "int8.onnx", weight_type=QuantType.QUInt8)
+        return relative_error(
+            session(model).run(None, feed), session(tmp_path / "int8.onnx").run(None, feed)
+        )
+
+    portable, full = (optimizer.optimize(model, target="static", portable=p) for p in (True, False))
+    assert portable.report.rules
+    alone = error(onnx.load_from_string(model.SerializeToString()))
+    assert error(portable.model) < 1.2 * alone < error(full.model) / 3
+
+
+@pytest.mark.parametrize("stage", ["searching", "checking the result"])
+def test_an_interrupt_returns_a_checked_model(stage):
+    left = [signal.SIGINT]
+
+    def interrupt(progress):
+        if progress.stage == stage and left:
+            signal.raise_signal(left.pop())
+
+    result = optimizer.optimize(model := linear_chain(), target="static", progress=interrupt)
+    assert result.status == "interrupted"
+    assert_same(model, result.model)
+
+
+def test_an_interrupt_keeps_what_was_found_and_a_second_one_quits():
+    def run(stages):
+        def interrupt(progress):
+            if progress.speedup > 1 and progress.stage in stages:
+                signal.raise_signal(signal.SIGINT)
+
+        return optimizer.optimize(linear_chain(), target="static", progress=interrupt)
+
+    result = run({"searching"})
+    assert (result.status, operators(result)) == ("interrupted", {"MatMul": 1})
+    assert result.report.error is not None
+    with pytest.raises(KeyboardInterrupt):
+        run({"searching", "checking the result"})
+
+
+@pytest.mark.parametrize("fault", [(os.abort,), (time.sleep, 60)], ids=["crash", "hang"])
+def test_the_worker_is_replaced_after_a_fault(fault):
+    bench = Bench(Options())
+    bench.patience = 2
+    with pytest.raises(RunFailed, match="worker process"):
+        bench.call(*fault)
+    bench.patience = 60
+    assert bench.conditions["provider"] == "CPUExecutionProvider"
+    bench.close()
+
+
+def test_a_candidate_that_crashes_the_runtime_loses_nothing(monkeypatch):
+    call = Bench.call
+
+    def crashing(self, function, *args):
+        return (
+            call(self, os.abort)
+            if function.__name__ == "error_between"
+            else call(self, function, *args)
+        )
+
+    monkeypatch.setattr(Bench, "call", crashing)
+    result = optimizer.optimize(model := linear_chain(), target="static")
+    assert (result.status, result.model) == ("unchanged", model)
+
+
+def test_a_rerun_takes_its_timings_from_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("RULEGEN_CACHE_DIR", str(tmp_path))
+    first, second = (optimizer.optimize(linear_chain(256), **LARGE).report for _ in range(2))
+    assert first.rewrites[0].measured_ms == second.rewrites[0].measured_ms is not None
+    assert first.rewrites[0].predicted_ms == second.rewrites[0].predicted_ms
+    other = optimizer.optimize(linear_chain(256), threads=3, **LARGE).report
+    assert other.rewrites[0].measured_ms != first.rewrites[0].measured_ms
+
+
+@pytest.mark.parametrize("damage", ["garbage", "not a folder", "locked"])
+def test_a_cache_that_cannot_be_used_is_done_without(monkeypatch, tmp_path, damage):
+    monkeypatch.setenv("RULEGEN_CACHE_DIR", str(tmp_path / "cache"))
+    file = tmp_path / "cache" if damage == "not a folder" else tmp_path / "cache/cache-1.sqlite"
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(b"" if damage == "locked" else b"garbage" * 999)
+    if damage == "locked":
+        holder = sqlite3.connect(file, isolation_level=None)
+        holder.execute("begin exclusive")
+    cache = Cache()
+    cache.put("key", 1.5)
+    assert (cache.get("key"), cache.get("other")) == (1.5, None)
+
+
+def test_two_processes_share_one_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("RULEGEN_CACHE_DIR", str(tmp_path))
+    script = (
+        "from optimizer.cache import Cache; c = Cache(); [c.put(({}, n), n) for n in range(200)]"
+    )
+    writers = [subprocess.Popen([sys.executable, "-c", script.format(who)]) for who in (1, 2)]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    assert [Cache().get((who, 199)) for who in (1, 2)] == [199, 199]
+
+
+def test_a_race_sees_through_drift_and_calls_noise_a_tie():
+    rng, ticks = np.random.default_rng(0), iter(range(10**9))
+
+    def timer(seconds):
+        return lambda: seconds * (1.5 + np.sin(next(ticks) / 50) / 2) * rng.lognormal(0, 0.1)
+
+    effort = race.Effort(5, 15, 0.01, stop_when_clear=False)
+    assert race.race(timer(1.05), timer(1), effort).wins
+    assert sum(race.race(timer(1), timer(1), effort).wins for _ in range(40)) <= 4
