@@ -47,7 +47,8 @@ def learn_all(
     proved: list[Learned] = []
     book = book_of(given)
     failed: Book = ()
-    done, size = 0, (0, 0)
+    size: tuple[int, ...] = ()
+    done = 0
     for batch in _batches(candidates):
         if size != (size := tier(batch[0])[:2]):
             # A failure hides only larger candidates. One of its own size may yet be proved.
