@@ -32,6 +32,7 @@ def optimize_bodies(
         node = definition.attrs[0].node
         for graph in graphs.subgraphs(node) if graphs.is_standard(node.domain) else ():
             inner = lift(frame.model, graph, outer=frame, keep=keep)
+            inner.forbidden, inner.portable = frame.forbidden, frame.portable
             moves += optimize_bodies(inner, book, clock, keep)
             stages = Stages(Program.of(inner), book, Costs({}), None, clock, _ROOM_BYTES)
             stages.run()

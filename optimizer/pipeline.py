@@ -146,18 +146,19 @@ class _Run:
         self.clock.announce("lifting")
         keep = re.compile(options.keep) if options.keep else None
         # Bodies are rewritten in place, so this works on a copy.
-        frame = lift(
-            preparation.inlined(self.original).copy(), keep=keep, forbidden=options.forbid_ops
-        )
+        frame = lift(preparation.inlined(self.original).copy(), keep=keep)
+        frame.forbidden, frame.portable = frozenset(options.forbid_ops), options.portable
         values, trials = self._sizes(frame), None
         self.costs = Costs(values)
-        if bench.name != "static":
-            self.costs = TimedCosts(values, frame, bench, self.cache)
-            trials = Trials(bench, self.costs, self.cache, check=options.check)
-        room = 0.99 * (self.limit - self.report.before.size)
-        self.stages = Stages(Program.of(frame), self.book, self.costs, trials, self.clock, room)
         self.inner = bodies.optimize_bodies(frame, self.book, self.clock, keep)
-        self.stages.run()
+        room = 0.99 * (self.limit - self.report.before.size)
+        timed = bench.name != "static"
+        with bench.for_parts() if timed else contextlib.nullcontext():
+            if timed:
+                self.costs = TimedCosts(values, frame, bench, self.cache)
+                trials = Trials(bench, self.costs, self.cache, check=options.check)
+            self.stages = Stages(Program.of(frame), self.book, self.costs, trials, self.clock, room)
+            self.stages.run()
 
     def _sizes(self, frame: Frame) -> dict[str, int]:
         values = self.finals.sizes(frame) if self.finals and self.bench.name != "static" else {}

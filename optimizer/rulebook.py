@@ -25,7 +25,6 @@ from rulegen.verify import jobs
 from rulegen.verify.verdicts import Proved
 from rulegen.workers import Pool, Worker, WorkerLost
 
-_NOT_PORTABLE = ("algorithms", "horizontal.stacking", "layout.spelling")
 _PROOF_SECONDS = 20
 # One process serves every run, since starting Z3 takes longer than most proofs.
 _PROVER, _PROVING = Worker(), threading.Lock()
@@ -33,14 +32,14 @@ atexit.register(_PROVER.close)
 
 
 @functools.cache
-def _shipped() -> dict[str, list[Rule]]:
-    return {file.stem: database.load([file]) for file in database.rule_files(database.SHIPPED)}
+def _shipped() -> list[Rule]:
+    return database.load()
 
 
 def groups() -> dict[str, int]:
     """The shipped groups, and how many rules each has for the optimizer."""
     counts: dict[str, int] = {}
-    for rule in (rule for rules in _shipped().values() for rule in rules if not rule.axiom):
+    for rule in (rule for rule in _shipped() if not rule.axiom):
         counts[rule.group] = counts.get(rule.group, 0) + 1
     return counts
 
@@ -59,12 +58,7 @@ class Rulebook:
     def __init__(self, options: Options, cache: Cache) -> None:
         self._cache = cache
         self._refused: set[str] = set()
-        rules = [
-            rule
-            for stem, rules in (_shipped().items() if options.builtin_rules else ())
-            if not (options.portable and stem.startswith(_NOT_PORTABLE))
-            for rule in rules
-        ]
+        rules = _shipped() if options.builtin_rules else []
         own = self._proved(database.load(options.rules)) if options.rules else []
         known = sorted({*groups(), *(rule.group for rule in own)})
         for name in (*options.groups, *options.skip_groups):
@@ -79,6 +73,7 @@ class Rulebook:
             if not rule.axiom
             and rule.group in (options.groups or known)
             and rule.group not in options.skip_groups
+            and not (rule.measured and options.portable)
             and (rule.kind is Kind.EXACT or not options.exact)
         ]
         self.measured = _compiled(tuple(rule for rule in rules if rule.measured))
@@ -88,10 +83,9 @@ class Rulebook:
 
     def _proved(self, rules: Sequence[Rule]) -> list[Rule]:
         """A user's rules with what their proofs establish, whatever the files claim."""
-        shipped = [rule for rules in _shipped().values() for rule in rules]
         proved = {}
         with Pool() as pool:
-            for verdict in jobs.verify(rules, pool, shipped):
+            for verdict in jobs.verify(rules, pool, _shipped()):
                 if not isinstance(verdict, Proved):
                     raise RuleError(f"a rule that is not proved cannot be used:\n{verdict}")
                 proved[verdict.rule.name] = verdict.rule

@@ -16,8 +16,8 @@ from optimizer.timing.race import Effort, Race
 from optimizer.timing.session import RunFailed
 
 _NO_SLOWER = 0.995
-_MOST_LEFT_OUT = 4
-_FIRST_SECONDS, _FINAL_SECONDS, _OTHER_SIZE_SECONDS = 6.0, 10.0, 3.0
+_MOST_CONFIRMED = 2
+_FIRST_SECONDS, _FINAL_SECONDS = 3.0, 12.0
 
 
 @dataclass
@@ -28,6 +28,8 @@ class Finalist:
     allowed: float | None = None
     races: list[Race] = field(default_factory=list)
     latencies: list[Latency] = field(default_factory=list)
+    screening: float = 0.0
+    """The speedup in a first, short race."""
     fault: str | None = None
 
     @property
@@ -51,33 +53,42 @@ class Confirmation:
 
     def settle(self, moves: list[Move]) -> Finalist:
         """The best finalist. If it has a fault, nothing is fit to replace the original."""
-        best = self._try(moves)
-        if not best.is_accurate:
-            kept = self._accurate_part(moves)
-            best = best if kept is None else self._try(kept)
-        families = list(
-            dict.fromkeys(move.algorithm for move in sorted(best.moves, key=lambda m: m.gain))
-        )
-        for family in families[:_MOST_LEFT_OUT] if self._timed and best.is_accurate else ():
-            if not self._disappoints(best) or not self._clock.allows(self._cost):
+        best = self._try(moves, hopeful=True)
+        if not best.is_accurate and (kept := self._accurate_part(moves)) is not None:
+            best = self._try(kept, hopeful=True)
+        if not (self._timed and best.is_accurate) or (best.latencies and not best.fault):
+            return best
+        # The whole gains far less than its parts did, so one of them may be a loss.
+        finalists = [best]
+        for fewer in self._without_a_family(best.moves):
+            if self._clock.allows(3 * self._cost):
+                finalists.append(self._try(fewer))
+        standing = sorted((f for f in finalists if not f.fault), key=lambda f: -f.screening)
+        for finalist in standing[:_MOST_CONFIRMED]:
+            best = self._try(finalist.moves, sure=True)
+            if not best.fault or not self._clock.allows(self._cost):
                 break
-            other = self._try([move for move in best.moves if move.algorithm != family])
-            if _merit(other) > _merit(best):
-                best = other
         return best
+
+    def _without_a_family(self, moves: list[Move]) -> list[list[Move]]:
+        gains: dict[str, float] = {}
+        for move in moves:
+            if move.algorithm:
+                gains[move.algorithm] = gains.get(move.algorithm, 0) + move.gain
+        weakest = sorted(gains, key=gains.__getitem__)[:1] if len(gains) > 1 else []
+        plain = [move for move in moves if not move.algorithm and move.stage == 0]
+        options = [*([m for m in moves if m.algorithm != family] for family in weakest), plain]
+        options.append([move for move in moves if move.algorithm] if gains else [])
+        return [fewer for fewer in options if len(fewer) < len(moves)]
 
     @property
     def _cost(self) -> float:
         return self._finals.least_seconds
 
-    def _disappoints(self, finalist: Finalist) -> bool:
-        """Whether the whole gains far less than its parts did, so that one may be a loss."""
-        if finalist.fault or not finalist.races:
-            return True
-        first, expected = finalist.races[0], sum(move.gain for move in finalist.moves) / 1e3
-        return first.before * (1 - 1 / first.high) < expected / 2 and expected > first.before / 50
-
-    def _try(self, moves: list[Move], *, timed: bool = True) -> Finalist:
+    def _try(
+        self, moves: list[Move], *, timed: bool = True, hopeful: bool = False, sure: bool = False
+    ) -> Finalist:
+        """Check and screen a set of moves. It is confirmed too if `sure`, or `hopeful` with reason."""
         finalist, finals = Finalist(moves, self._build(moves)), self._finals
         try:
             with finals.file(finalist.model) as path:
@@ -87,36 +98,44 @@ class Confirmation:
                 if not finalist.is_accurate:
                     finalist.fault = f"it changes an output by {finalist.error:.0e}"
                 elif timed and self._timed:
-                    self._race(finalist, path)
+                    if sure or (self._screen(finalist, path) and hopeful):
+                        finalist.fault = self._confirm(finalist, path)
         except RunFailed as failure:
             finalist.error, finalist.fault = math.inf, f"the runtime fails on it: {failure}"
         return finalist
 
-    def _race(self, finalist: Finalist, path: str) -> None:
+    def _screen(self, finalist: Finalist, path: str) -> bool:
+        """A short race. True if the whole gains about what its parts promised."""
+        effort = Effort(self._clock.share(_FIRST_SECONDS, 4), 10, 0.005)
+        found = self._finals.race(path, 0, effort)
+        finalist.screening = found.speedup
+        finalist.fault = "the whole model is slower" if found.loses else None
+        shortfall = sum(move.gain for move in finalist.moves) / 2e3 - found.gain
+        last_chance = not self._clock.allows(4 * self._cost)
+        return not found.loses and (shortfall < found.before / 100 or last_chance)
+
+    def _confirm(self, finalist: Finalist, path: str) -> str | None:
+        """Time a finalist afresh, since the screening that chose it leans high. Gives its fault."""
         finals, clock = self._finals, self._clock
         for entry in range(len(finals.feeds)):
-            asked = entry < finals.asked
-            shares = 2 * (len(finals.feeds) - entry)
-            seconds = clock.share(_FIRST_SECONDS if asked else _OTHER_SIZE_SECONDS, shares)
-            found = finals.race(path, entry, Effort(seconds, 10, 0.005))
-            if asked and not found.loses:
-                # The first race chose this model, so its figure leans high. Fresh runs decide.
-                seconds = clock.share(_FINAL_SECONDS, shares - 1)
-                margin = max(0.005, min(found.speedup - 1, 0.2) / 10)
-                found = finals.race(path, entry, Effort(seconds, 15, margin, stop_when_clear=False))
+            asked, shares = entry < finals.asked, len(finals.feeds) - entry
+            seconds = clock.share(_FINAL_SECONDS if asked else _FIRST_SECONDS, shares)
+            found = finals.race(path, entry, Effort(seconds, 15, 0.005, stop_when_clear=not asked))
+            if asked and found.low <= 1 < found.speedup and found.high - found.low > 0.02:
+                # A slow model on a noisy machine needs longer. These too are fresh runs.
+                seconds = clock.share(2 * _FINAL_SECONDS, shares)
+                found = finals.race(path, entry, Effort(seconds, 15, 0.005, stop_when_clear=False))
             finalist.races.append(found)
             finalist.latencies.append(finals.latency(entry, found))
             if found.speedup < _NO_SLOWER if asked else found.high < _NO_SLOWER:
-                finalist.fault = "the whole model is slower" + (
-                    "" if asked else " at a second size"
-                )
-                return
+                return "the whole model is slower" + ("" if asked else " at a second size")
+            if not (entry or found.wins) and any(move.algorithm for move in finalist.moves):
+                return "the whole model is not clearly faster"
         if (second := self._bench.second) is not None:
-            effort = Effort(clock.share(_OTHER_SIZE_SECONDS, 1), 10, 0.005)
+            effort = Effort(clock.share(_FIRST_SECONDS, 1), 10, 0.005)
             if finals.race(path, 0, effort, second).loses:
-                finalist.fault = "the whole model is slower in ONNX Runtime's CUDA provider"
-        if not finalist.races[0].wins and any(move.algorithm for move in finalist.moves):
-            finalist.fault = finalist.fault or "the whole model is not clearly faster"
+                return "the whole model is slower in ONNX Runtime's CUDA provider"
+        return None
 
     def _accurate_part(self, moves: list[Move]) -> list[Move] | None:
         """Find the moves that the check rejects by halving, and keep the others."""
@@ -136,7 +155,3 @@ class Confirmation:
             return extend(extend(kept, more[:half]), more[half:])
 
         return extend([], moves, "it changes an output" if len(moves) > 1 else None)
-
-
-def _merit(finalist: Finalist) -> float:
-    return 0.0 if finalist.fault else finalist.races[0].speedup

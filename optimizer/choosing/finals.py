@@ -61,7 +61,7 @@ class Finals:
     def least_seconds(self) -> float:
         """What it takes at least to write, check and time one candidate."""
         rounds = 2 if self._bench.name == "static" else 24
-        return 0.2 + 2 * self.load_seconds + rounds * len(self.feeds) * self.run_seconds
+        return 0.2 + 3 * self.load_seconds + rounds * len(self.feeds) * self.run_seconds
 
     def describe_inputs(self) -> str:
         return (

@@ -45,7 +45,10 @@ class Stages:
     def run(self) -> None:
         changed = self._ordinary(share=0.45)
         if self._trials:
-            changed |= self._measured(self._trials, share=0.8)
+            # One spelling can make another pay. Trials whose surroundings are the same are cached.
+            if self._measured(self._trials, share=0.7):
+                changed = True
+                self._measured(self._trials, share=0.5)
         if changed:
             self._ordinary(share=1.0)
 
@@ -76,6 +79,8 @@ class Stages:
             return False
         moves = moves_of(self.program, self._search.trials(self.program), self._stage, self._costs)
         moves = [move for move in moves if self._matters(move, _WORTH_A_TRIAL_SHARE)]
+        if any(move.algorithm for move in self.moves):
+            moves = [move for move in moves if move.effects[0].growth() <= 0]
         for move in sorted(moves, key=lambda move: -self._stake(move)):
             self._clock.announce("timing algorithms")
             if move.effects[0].growth() > self._room_left():

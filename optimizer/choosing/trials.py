@@ -15,12 +15,14 @@ from optimizer.timing.race import Effort, Race
 from optimizer.timing.session import RunFailed
 from optimizer.translate.writer import Unspellable
 
-_EFFORT = Effort(seconds=0.5, least_rounds=8, margin=0.004)
+_EFFORT = Effort(seconds=0.6, least_rounds=12, margin=0.004)
 _GROSS_ERROR = 1e-3
 """On random inputs only a gross error means something. The whole model is checked more finely."""
 _COLD_BYTES = 1 << 19
 _CACHED_MODEL_BYTES = 16 << 20
 _LEAST_SPEEDUP = 1.01
+_LEAST_SHARE = 0.05
+"""Of what an algorithm replaces. Alone it has the caches to itself, and looks a little better."""
 
 
 class Trials:
@@ -44,6 +46,8 @@ class Trials:
             record.rejected = "it is slower"
         elif not (race.wins and race.speedup > _LEAST_SPEEDUP) and (move.algorithm or not tidier):
             record.rejected = "it is not clearly faster"
+        elif move.algorithm and race.gain < _LEAST_SHARE * effect.cost_before(self._costs):
+            record.rejected = "it gains too little to survive in the whole model"
 
     def _measure(self, effect: Effect) -> tuple[Race, float, bool]:
         """The timing, the error, and whether fewer nodes are left."""

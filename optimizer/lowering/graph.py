@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +15,7 @@ from onnx import numpy_helper
 
 from optimizer.errors import ModelError
 from optimizer.lowering.tensors import Static
-
-_RANDOM = frozenset(
-    {
-        "Bernoulli",
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
-)
+from optimizer.model import graphs
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,11 +77,11 @@ def _convert(model: onnx.ModelProto, directory: str) -> tuple[Graph, dict[str, S
     initializers |= {t.values.name: _dense(t, directory) for t in graph.sparse_initializer}
     declared = [value.name for value in graph.input]
     outputs = [value.name for value in graph.output]
-    nodes = [_node(proto, opsets, directory) for proto in graph.node]
+    nodes = [_node(proto, opsets, directory) for proto in graphs.schedule(graph)]
     # Before IR 4 every initializer had to be listed as an input, which did not make it one.
     defaults = initializers.keys() & declared if model.ir_version >= 4 else set()
     return Graph(
-        nodes=_schedule(nodes, {*declared, *initializers}, outputs),
+        nodes=nodes,
         inputs=[name for name in declared if name not in initializers],
         defaults=frozenset(defaults),
         containers={
@@ -106,31 +96,6 @@ def _convert(model: onnx.ModelProto, directory: str) -> tuple[Graph, dict[str, S
     ), initializers
 
 
-def _schedule(nodes: list[Node], given: set[str], outputs: list[str]) -> list[Node]:
-    """The nodes that the outputs need, in an order in which they can run."""
-    producers = {name: node for node in nodes for name in node.outputs}
-    known, started = set(given), set()
-    order = []
-    stack = outputs[::-1]
-    while stack:
-        name = stack[-1]
-        if name in known:
-            stack.pop()
-            continue
-        if name not in producers:
-            raise ModelError(f"nothing in the model computes {name!r}")
-        node = producers[name]
-        missing = [read for read in node.reads if read not in known]
-        if not missing:
-            order.append(node)
-            known.update(node.outputs)
-        elif node in started:
-            raise ModelError(f"{node} depends on its own output")
-        started.add(node)
-        stack.extend(reversed(missing))
-    return order
-
-
 def _node(source: onnx.NodeProto, opsets: Mapping[str, int], directory: str) -> Node:
     # A view into the model would keep all of its weights in memory.
     proto = copy.deepcopy(source)
@@ -142,9 +107,9 @@ def _node(source: onnx.NodeProto, opsets: Mapping[str, int], directory: str) -> 
         opset=opset,
         inputs=tuple(proto.input),
         outputs=tuple(proto.output),
-        reads=tuple(dict.fromkeys(_reads(proto))),
+        reads=tuple(dict.fromkeys(graphs.reads(proto))),
         attrs=_default_attributes(proto.op_type, opset, domain) | given,
-        is_random=_is_random(proto),
+        is_random=graphs.is_random(proto),
         proto=proto,
     )
 
@@ -186,28 +151,3 @@ def _dense(tensor: onnx.SparseTensorProto, directory: str) -> Static:
     else:
         dense[tuple(indices.T)] = values
     return dense
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for graph in _subgraphs(node):
-        local = {value.name for value in graph.input}
-        local.update(tensor.name for tensor in graph.initializer)
-        local.update(tensor.values.name for tensor in graph.sparse_initializer)
-        local.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _reads(inner)]
-        used += [value.name for value in graph.output]
-        yield from (name for name in used if name not in local)
-
-
-def _is_random(node: onnx.NodeProto) -> bool:
-    return node.op_type in _RANDOM or any(
-        _is_random(inner) for graph in _subgraphs(node) for inner in graph.node
-    )

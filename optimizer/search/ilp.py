@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import highspy
 import numpy as np
@@ -16,7 +17,8 @@ class Problem:
     def __init__(self, costs: Mapping[int, float]) -> None:
         self._terms = list(costs)
         self._column = {term: column for column, term in enumerate(costs)}
-        self._solver = solver = highspy.Highs()  # type: ignore[no-untyped-call]
+        new_solver: Any = highspy.Highs
+        self._solver = solver = new_solver()
         # Work is limited by counts, not by the clock, so that the answer is the same every time.
         options = {"output_flag": False, "threads": 1, "mip_max_nodes": _MOST_BRANCHES}
         for name, value in {**options, "mip_rel_gap": 0.0, "mip_abs_gap": 0.05}.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import platform
@@ -44,6 +45,18 @@ class Bench:
                     self.call(session.describe, cuda := Runtime("onnxruntime", threads, "cuda"))
                     self.second = cuda
         self.runtime = Runtime(self.name, threads, options.provider)
+
+    @contextlib.contextmanager
+    def for_parts(self) -> Iterator[None]:
+        """Time parts of a model for a while. They get a process of their own."""
+        whole = self.runtime
+        self._worker.close()
+        self.runtime = dataclasses.replace(whole, for_parts=True)
+        try:
+            yield
+        finally:
+            self._worker.close()
+            self.runtime = whole
 
     def _has_gpu(self) -> bool:
         # Starting JAX takes seconds, and without a plugin it has only the CPU.

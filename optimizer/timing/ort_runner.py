@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,12 +34,24 @@ def describe(provider: str | None) -> dict[str, str]:
     }
 
 
+@functools.cache
+def share_threads(threads: int) -> None:
+    """Give all of this process's sessions one pool, which is awake when a run starts.
+
+    That is how a part runs inside a model. Waking a pool can take longer than a small part does.
+    """
+    onnxruntime.set_global_thread_pool_sizes(threads, 1)
+
+
 class OrtRunner:
     def __init__(self, path: str, provider: str | None, threads: int, *, optimize: bool = True):
         options = onnxruntime.SessionOptions()
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.log_severity_level = 4
+        options.use_per_session_threads = not share_threads.cache_info().currsize
+        if options.use_per_session_threads:
+            options.intra_op_num_threads = threads
         # An idle session that spins would take a core from the one being timed.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         provider = provider_named(provider)

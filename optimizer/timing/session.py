@@ -37,6 +37,8 @@ class Runtime:
     threads: int
     provider: str | None = None
     optimize: bool = True
+    for_parts: bool = False
+    """Set for every model in a process or for none."""
 
 
 _runners: dict[tuple[Runtime, str], Runner] = {}
@@ -49,8 +51,10 @@ def _runner(runtime: Runtime, path: str) -> Runner:
 
             _runners[runtime, path] = JaxRunner(path)
         else:
-            from optimizer.timing.ort_runner import OrtRunner
+            from optimizer.timing.ort_runner import OrtRunner, share_threads
 
+            if runtime.for_parts:
+                share_threads(runtime.threads)
             _runners[runtime, path] = OrtRunner(
                 path, runtime.provider, runtime.threads, optimize=runtime.optimize
             )

@@ -6,7 +6,7 @@ Lone kernel times mislead, because fusion and layout changes depend on the neigh
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -32,7 +32,7 @@ class Window(NamedTuple):
     """The inputs and outputs that come from, or go to, a convolution outside."""
 
 
-def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: Costs) -> Window:
+def around(program: Program, core: Sequence[str], reads: Iterable[str], costs: Costs) -> Window:
     """The cheap operators near `core`, up to the next products. `reads` must be there too."""
     frame, defs = program.frame, program.defs
     inside = dict.fromkeys(core)
@@ -51,7 +51,14 @@ def around(program: Program, core: Iterable[str], reads: Iterable[str], costs: C
                 ):
                     continue
                 if defs[other].op.name in PRODUCTS:
-                    if products >= _MOST_PRODUCTS or costs.of(program, other) > 2 * budget:
+                    # A bias, a sum or an activation may be fused into the convolution before it.
+                    host = (
+                        upward and defs[other].op.name == "conv" and len(program.users[other]) == 1
+                    )
+                    fuses = host and not any(defs[n].op.name in PRODUCTS for n in core)
+                    if products >= _MOST_PRODUCTS or not (
+                        fuses or costs.of(program, other) <= 2 * budget
+                    ):
                         continue
                     products += 1
                 else:

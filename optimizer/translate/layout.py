@@ -279,6 +279,17 @@ def _spell_expand(out: Writer, _: Tensor, dims: Sizes, x: Value) -> str:
     return out.node("Expand", x.name, out.sizes(target))
 
 
+@spells("upsample")
+def _spell_upsample(out: Writer, result: Tensor, dims: Sizes, x: Value) -> str:
+    out.needs(11)
+    image = [size for size in dims[2:] if isinstance(size, int) and size > 0]
+    if len(image) != 2 or x.dims != (*dims[:2], 1, 1) or result.dtype != "float32":
+        raise Unspellable
+    region, scales = out.constant([], "float32"), out.constant([1, 1, *image], "float32")
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return out.node("Resize", x.name, region, scales, mode="nearest", **modes)
+
+
 @lifts("Pad")
 def _pad(c: Lifter) -> str:
     x, pads = c.input(0), c.sizes(1, "pads")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -43,7 +43,6 @@ def lift(
     *,
     outer: Frame | None = None,
     keep: re.Pattern[str] | None = None,
-    forbidden: Iterable[str] = (),
 ) -> Frame:
     """Lift the main graph, or a subgraph of the graph that `outer` holds.
 
@@ -53,12 +52,7 @@ def lift(
     prefix = _unused_prefix(model.proto, f"{outer.prefix}{next(outer.bodies)}b" if outer else "rg")
     doubted: set[int] = set()
     while True:
-        lifting = _Lifting(
-            Frame(
-                model, graph, prefix, forbidden=outer.forbidden if outer else frozenset(forbidden)
-            ),
-            keep,
-        )
+        lifting = _Lifting(Frame(model, graph, prefix), keep)
         lifting.enter_given(outer)
         doubts = {
             position: lifting.enter(node, lifted=position not in doubted)

@@ -165,6 +165,13 @@ class Expand(Op):
         return np.broadcast_to(x, dims)
 
 
+@operator
+class Upsample(Expand):
+    """`expand` of an image's last two axes, written as ONNX Resize."""
+
+    name = "upsample"
+
+
 def pad_pairs(pads: Sizes, rank: int) -> list[tuple[Size, Size]]:
     """Before and after for each axis, from all the befores of the last axes, then their afters."""
     count, odd = divmod(len(pads), 2)

@@ -49,6 +49,7 @@ def product(rows):
     )
 
 
+GATED = "(float[n, 2, 3, 5] x, float[n, 2, 1, 1] s) => (float[n, 2, 3, 5] y)"
 CASES = [
     ("winograd", conv("n, 32, 9, 11", (40, 32, 3, 3), "<pads=[1, 0, 1, 2]>")),
     ("winograd", conv("1, 32, 9, 9", (32, 32, 5, 5), "<pads=[2, 2, 2, 2]>")),
@@ -68,6 +69,25 @@ CASES = [
     (
         "conv-transpose-2d-as-conv",
         conv("n, 4, h, 3", (4, 3, 4, 4), "<strides=[2, 2], pads=[1, 1, 1, 1]>", "ConvTranspose"),
+    ),
+    (
+        "attention-in-quarters",
+        build(
+            "(float[2, 513, 4] q, float[2, 4, n] k, float[2, n, 3] v) => (float[2, 513, 3] y)",
+            "s = MatMul(q, k); p = Softmax(s); y = MatMul(p, v)",
+        ),
+    ),
+    ("expand-constant", build("(float[32, 4] x) => (float[32, 4] y)", "y = Mul(x, c)", c=(4,))),
+    ("gate-by-upsampling", build(GATED, "y = Mul(x, s)")),
+    ("gate-first-by-upsampling", build(GATED, "y = Mul(s, x)")),
+    (
+        "conv-over-concat",
+        build(
+            GATED.replace("1, 1", "3, 5"),
+            "j = Concat<axis=1>(x, s); y = Conv(j, w, b)",
+            w=(2, 4, 1, 1),
+            b=(2,),
+        ),
     ),
     ("strassen", product("2, 64")),
     (

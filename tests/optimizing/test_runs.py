@@ -100,7 +100,7 @@ def plant(monkeypatch, text, scope=()):
     """A false rule in the shipped database, as a fault in the prover could leave one."""
     rule = replace(parse_rule(text), kind=Kind.REALS, scope=scope, group="fold")
     shipped = rulebook._shipped()
-    monkeypatch.setattr(rulebook, "_shipped", lambda: shipped | {"planted": [rule]})
+    monkeypatch.setattr(rulebook, "_shipped", lambda: [*shipped, rule])
 
 
 TWO_CHANCES = build(

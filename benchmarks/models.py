@@ -1,0 +1,77 @@
+"""Export or download a set of public models, each with example inputs beside it.
+
+Exported ones have seeded weights, since speed does not depend on training.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+TORCHVISION = (
+    "convnext_tiny",
+    "efficientnet_b0",
+    "googlenet",
+    "regnet_x_400mf",
+    "resnet18",
+    "shufflenet_v2_x1_0",
+    "vgg11_bn",
+    "vit_b_32",
+)
+DOWNLOADS = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")}
+
+
+def export(name: str, path: Path) -> None:
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    extra = {"aux_logits": False, "init_weights": True} if name == "googlenet" else {}
+    module = torchvision.models.get_model(name, **extra)
+    with torch.no_grad():
+        # Fresh models have zero biases and heads, which rules would remove and trained ones lack.
+        for parameter in module.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1.0
+        module.train()(torch.randn(4, 3, 224, 224))
+    image = torch.randn(1, 3, 224, 224)
+    torch.onnx.export(
+        module.eval(), (image,), path, input_names=["image"], opset_version=17, dynamo=False
+    )
+    np.savez(path.with_suffix(".npz"), image=image.numpy())
+
+
+def download(name: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(*DOWNLOADS[name]), path)
+    tokens = np.random.default_rng(0).integers(100, 2000, (1, 128))
+    np.savez(
+        path.with_suffix(".npz"),
+        input_ids=tokens,
+        attention_mask=np.ones_like(tokens),
+        token_type_ids=np.zeros_like(tokens),
+    )
+
+
+def main() -> None:
+    known = (*TORCHVISION, *DOWNLOADS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(known)}")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"no model is named {min(unknown)}")
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name in args.names or known:
+        (download if name in DOWNLOADS else export)(name, args.folder / f"{name}.onnx")
+        print(args.folder / f"{name}.onnx")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Run onnxsim, onnxslim, onnxscript and rulegen on models, and time the results together.
+
+Each tool's result is kept in the output folder, so a run that was stopped goes on where it was.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import common
+import psutil
+
+from optimizer.timing.accuracy import relative_error
+from optimizer.timing.ort_runner import OrtRunner
+from rulegen.workers import default_jobs
+
+PEERS = {
+    "onnxsim": "import onnxsim; result = onnxsim.simplify(onnx.load(source))[0]",
+    "onnxslim": "import onnxslim; result = onnxslim.slim(onnx.load(source))",
+    "onnxscript": "import onnxscript.optimizer as o; result = o.optimize(onnx.load(source))",
+}
+COLUMNS = ("control", *PEERS, "rulegen")
+_ERROR = 1e-4
+
+
+def command(tool: str, model: Path, result: Path) -> list[str]:
+    if tool in PEERS:
+        script = (
+            f"import onnx, sys; source = sys.argv[1]; {PEERS[tool]}; onnx.save(result, sys.argv[2])"
+        )
+        return [sys.executable, "-c", script, str(model), str(result)]
+    inputs = [f"--inputs={path}"] if (path := common.inputs_file(model)) else []
+    files = ["-o", str(result), "--report", str(result.with_suffix(".report.json"))]
+    return [sys.executable, "-m", "optimizer.cli", str(model), *inputs, *files]
+
+
+def run(line: list[str]) -> dict[str, float]:
+    """The time and the peak memory of a command and its children together, from a cold cache."""
+    start, peak = time.monotonic(), 0
+    with tempfile.TemporaryDirectory() as cache:
+        quiet = subprocess.DEVNULL
+        process = psutil.Popen(
+            line, env=os.environ | {"RULEGEN_CACHE_DIR": cache}, stdout=quiet, stderr=quiet
+        )
+        while process.poll() is None:
+            try:
+                peak = max(
+                    peak, sum(p.memory_info().rss for p in (process, *process.children(True)))
+                )
+            except psutil.Error:
+                continue
+            time.sleep(0.2)
+    return {"seconds": time.monotonic() - start, "peak_bytes": peak}
+
+
+def measure(model: Path, files: dict[str, Path], seconds: float) -> dict[str, dict[str, Any]]:
+    feed, threads = common.feed_of(model), default_jobs()
+    original = OrtRunner(str(model), None, threads)
+    want = original.outputs(feed)
+    noise = relative_error(want, OrtRunner(str(model), None, threads, optimize=False).outputs(feed))
+    cells: dict[str, dict[str, Any]] = {}
+    timers = {}
+    for tool, path in {"control": model, **files}.items():
+        try:
+            runner = OrtRunner(str(path), None, threads)
+            error = relative_error(want, runner.outputs(feed))
+        except Exception:  # ONNX Runtime's exceptions share no base class.
+            cells[tool] = {"fault": "failed"}
+            continue
+        cells[tool] = {"error": error} | (
+            {"fault": "wrong"} if error > max(_ERROR, 3 * noise) else {}
+        )
+        timers[tool] = runner.prepare(feed)
+    for tool, race in common.alternate(original.prepare(feed), timers, seconds).items():
+        cells[tool] |= dataclasses.asdict(race)
+    return cells
+
+
+def summary(results: dict[str, Any]) -> str:
+    def cell(found: dict[str, Any]) -> str:
+        return found.get("fault") or common.ratio(found["speedup"], found["low"], found["high"])
+
+    rows = [
+        [name, f"{1e3 * r['control']['before']:.3g}", *(cell(r[tool]) for tool in COLUMNS)]
+        for name, r in results.items()
+    ]
+    means = (
+        statistics.geometric_mean(
+            1 if "fault" in r[tool] else r[tool]["speedup"] for r in results.values()
+        )
+        for tool in COLUMNS
+    )
+    rows.append(["geometric mean", "", *(f"{mean:.3f}" for mean in means)])
+    return common.table(("Model", "Original, ms", *COLUMNS), rows)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((7.5, 1.2 + 0.32 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    names = sorted(results, key=lambda name: results[name]["rulegen"].get("speedup", 1))
+    colours = ("#999999", "#e69f00", "#009e73", "#cc79a7", "#0060b0")
+    for offset, (tool, colour) in enumerate(zip(COLUMNS, colours, strict=True)):
+        cells = {row: results[name][tool] for row, name in enumerate(names)}
+        points = [(row + (offset - 2) * 0.14, c) for row, c in cells.items() if "fault" not in c]
+        spans = [
+            [c["speedup"] - c["low"] for _, c in points],
+            [c["high"] - c["speedup"] for _, c in points],
+        ]
+        x, y = [c["speedup"] for _, c in points], [row for row, _ in points]
+        axes.errorbar(
+            x, y, xerr=spans, fmt="o", ms=5 if tool == "rulegen" else 3, color=colour, label=tool
+        )
+    axes.axvline(1, color="black", linewidth=0.7)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_xlabel("Speedup over the original in ONNX Runtime, with 95% intervals")
+    axes.legend(loc="lower right")
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+", help="ONNX files, or folders of them")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--seconds", type=float, default=20, help="timing for each model")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    for model in common.models_in(args.models):
+        files = {tool: args.out / f"{model.stem}.{tool}.onnx" for tool in COLUMNS[1:]}
+        for tool, path in files.items():
+            if not (effort := path.with_suffix(".effort.json")).exists():
+                effort.write_text(json.dumps(run(command(tool, model, path))))
+        if not (record := args.out / f"{model.stem}.json").exists():
+            record.write_text(json.dumps(measure(model, files, args.seconds), indent=1))
+        results[model.stem] = json.loads(record.read_text())
+        print(f"{model.stem} is done", file=sys.stderr)
+    print(summary(results))
+    plot(results, args.out / "speedups.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""How often a cost model's prediction has the sign of a clear win or loss, timed in context.
+
+The rewrites are those that the search proposes and the algorithms that match, a seeded sample
+of each model's. A result is clear if its interval excludes 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import random
+from collections import Counter
+from pathlib import Path
+
+import common
+
+from optimizer.cache import Cache
+from optimizer.choosing.moves import moves_of
+from optimizer.choosing.trials import Trials
+from optimizer.model import reading
+from optimizer.options import Options
+from optimizer.program.program import Program
+from optimizer.rulebook import Rulebook
+from optimizer.search.costs import Costs
+from optimizer.search.proposals import Search
+from optimizer.timing.bench import Bench
+from optimizer.timing.kernels import TimedCosts
+from optimizer.translate.lifting import lift
+
+
+def count(model: Path, target: str, most: int, tally: Counter[tuple[str, str, bool]]) -> None:
+    options, cache, feed = Options(target=target), Cache(), common.feed_of(model)
+    program = Program.of(frame := lift(reading.read(model)))
+    sizes = {s: feed[name].shape[axis] for s, (name, axis) in frame.sources.items() if name in feed}
+    with contextlib.closing(Bench(options)) as bench, bench.for_parts():
+        models = {target: TimedCosts(sizes, frame, bench, cache), "static": Costs(sizes)}
+        search = Search(Rulebook(options, cache), models["static"])
+        moves = moves_of(
+            program, [*search.cheapest(program, None), *search.trials(program)], 0, models["static"]
+        )
+        for move in random.Random(0).sample(moves, min(most, len(moves))):
+            Trials(bench, models[target], cache, check=False).judge(move)
+            for name, costs in models.items() if move.record.clear else ():
+                move.effects[0].learn(costs)
+                agrees = (move.effects[0].gain(costs) > 0) == (move.gain > 0)
+                tally[
+                    name, "algorithms and spellings" if move.algorithm else "ordinary", agrees
+                ] += 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--target", choices=("onnxruntime", "jax"), default="onnxruntime")
+    parser.add_argument("--most", type=int, default=12, help="rewrites for each model")
+    args = parser.parse_args()
+    tally: Counter[tuple[str, str, bool]] = Counter()
+    for model in common.models_in(args.models):
+        count(model, args.target, args.most, tally)
+    rows = (
+        (
+            name,
+            args.target,
+            kind,
+            f"{(right := tally[name, kind, True])} of {right + tally[name, kind, False]}",
+        )
+        for name, kind in sorted({key[:2] for key in tally})
+    )
+    print(common.table(("Cost model", "Timed on", "Rewrites", "Agree"), rows))
+
+
+if __name__ == "__main__":
+    main()
