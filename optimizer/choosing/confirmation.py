@@ -88,7 +88,7 @@ class Confirmation:
     def _try(
         self, moves: list[Move], *, timed: bool = True, hopeful: bool = False, sure: bool = False
     ) -> Finalist:
-        """Check and screen a set of moves. It is confirmed too if `sure`, or `hopeful` with reason."""
+        """Check and screen a set of moves. Confirm it if `sure`, or `hopeful` with reason."""
         finalist, finals = Finalist(moves, self._build(moves)), self._finals
         try:
             with finals.file(finalist.model) as path:
@@ -97,9 +97,8 @@ class Confirmation:
                     finalist.allowed = finals.allowed(finalist.error)
                 if not finalist.is_accurate:
                     finalist.fault = f"it changes an output by {finalist.error:.0e}"
-                elif timed and self._timed:
-                    if sure or (self._screen(finalist, path) and hopeful):
-                        finalist.fault = self._confirm(finalist, path)
+                elif timed and self._timed and (sure or (self._screen(finalist, path) and hopeful)):
+                    finalist.fault = self._confirm(finalist, path)
         except RunFailed as failure:
             finalist.error, finalist.fault = math.inf, f"the runtime fails on it: {failure}"
         return finalist

@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from optimizer.options import Options
 from optimizer.program.frame import Frame
 from optimizer.report import Latency
 from optimizer.timing import race, session
+from optimizer.timing.accuracy import relative_error
 from optimizer.timing.bench import Bench
 from optimizer.timing.race import Effort, Race
 from optimizer.timing.session import RunFailed
@@ -40,6 +42,7 @@ class Finals:
             raise RunFailed("an input is not a tensor of known rank, so give example inputs")
         self.asked = len(self.feeds)
         """The feeds after these are ours, at sizes that the user did not name."""
+        self._wanted: list[list[Any]] = []
         start = time.monotonic()
         seeded = _seeded(model)
         self.original = str(model.path) if seeded is model and model.path else bench.write(seeded)
@@ -55,7 +58,7 @@ class Finals:
         self.lacks_second_size = False
         if self.asked == 1 and not options.fix_shapes:
             self._add_second_size(feeds)
-        self._random = seeded is not model
+        bench.unload(self.original)
 
     @property
     def least_seconds(self) -> float:
@@ -70,7 +73,8 @@ class Finals:
 
     def _run(self, feed: Feed) -> float:
         start = time.monotonic()
-        self._bench.call(session.run, self._bench.reference, self.original, feed)
+        bench = self._bench
+        self._wanted.append(bench.call(session.outputs, bench.reference, self.original, feed))
         return time.monotonic() - start
 
     def _add_second_size(self, feeds: Feeds) -> None:
@@ -113,17 +117,12 @@ class Finals:
         with self._bench.file(_seeded(model)) as path:
             yield path
 
-    def _error(self, other: tuple[session.Runtime, str]) -> float:
-        bench = self._bench
-        if self._random:
-            # Each run advances a session's generators, so both must start anew.
-            for path in (self.original, other[1]):
-                bench.unload(path)
-        mine = bench.reference, self.original
-        return max(bench.call(session.error_between, mine, other, feed) for feed in self.feeds)
+    def _error(self, runtime: session.Runtime, path: str) -> float:
+        found = (self._bench.call(session.outputs, runtime, path, feed) for feed in self.feeds)
+        return max(map(relative_error, self._wanted, found))
 
     def error(self, path: str) -> float:
-        return self._error((self._bench.reference, path))
+        return self._error(self._bench.reference, path)
 
     def allowed(self, error: float) -> float:
         """Some models amplify any change in rounding, so the runtime's own set the scale."""
@@ -138,7 +137,7 @@ class Finals:
     @functools.cached_property
     def _noise(self) -> float:
         try:
-            found = self._error((self._plain, self.original))
+            found = self._error(self._plain, self.original)
         except RunFailed:
             found = 0.0
         self._bench.unload(self.original)

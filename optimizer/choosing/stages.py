@@ -44,11 +44,10 @@ class Stages:
 
     def run(self) -> None:
         changed = self._ordinary(share=0.45)
-        if self._trials:
+        if self._trials and self._measured(self._trials, share=0.7):
+            changed = True
             # One spelling can make another pay. Trials whose surroundings are the same are cached.
-            if self._measured(self._trials, share=0.7):
-                changed = True
-                self._measured(self._trials, share=0.5)
+            self._measured(self._trials, share=0.5)
         if changed:
             self._ordinary(share=1.0)
 

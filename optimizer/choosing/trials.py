@@ -72,9 +72,7 @@ class Trials:
         with bench.file(before) as old, bench.file(after) as new:
             error = 0.0
             if self._check:
-                error = bench.call(
-                    session.error_between, (bench.runtime, old), (bench.runtime, new), feed
-                )
+                error = bench.call(session.error_between, bench.runtime, old, new, feed)
             race = bench.call(session.compare, bench.runtime, old, new, feed, _EFFORT, cold)
         # Random inputs can leave the domain of a square root, which says nothing about the rule.
         error = error if math.isfinite(error) else 0.0

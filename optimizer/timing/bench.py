@@ -32,7 +32,7 @@ class Bench:
         self.patience = 600.0
         """Seconds after which a call is taken to hang."""
         threads = options.threads or _physical_cores()
-        self.reference = Runtime("onnxruntime", threads)
+        self.reference = Runtime("onnxruntime", threads, pack=options.target != "static")
         """Outputs are always checked here."""
         self.timer = options.target if callable(options.target) else None
         self.name = "onnxruntime" if callable(options.target) else options.target

@@ -44,7 +44,15 @@ def share_threads(threads: int) -> None:
 
 
 class OrtRunner:
-    def __init__(self, path: str, provider: str | None, threads: int, *, optimize: bool = True):
+    def __init__(
+        self,
+        path: str,
+        provider: str | None,
+        threads: int,
+        *,
+        optimize: bool = True,
+        pack: bool = True,
+    ):
         options = onnxruntime.SessionOptions()
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -54,6 +62,7 @@ class OrtRunner:
             options.intra_op_num_threads = threads
         # An idle session that spins would take a core from the one being timed.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not pack)))
         provider = provider_named(provider)
         self._session = onnxruntime.InferenceSession(
             path, options, providers=[provider], enable_fallback=False

@@ -37,6 +37,8 @@ class Runtime:
     threads: int
     provider: str | None = None
     optimize: bool = True
+    pack: bool = True
+    """Packed weights are quicker, and a second copy in memory."""
     for_parts: bool = False
     """Set for every model in a process or for none."""
 
@@ -56,7 +58,11 @@ def _runner(runtime: Runtime, path: str) -> Runner:
             if runtime.for_parts:
                 share_threads(runtime.threads)
             _runners[runtime, path] = OrtRunner(
-                path, runtime.provider, runtime.threads, optimize=runtime.optimize
+                path,
+                runtime.provider,
+                runtime.threads,
+                optimize=runtime.optimize,
+                pack=runtime.pack,
             )
     return _runners[runtime, path]
 
@@ -98,18 +104,14 @@ def load(runtime: Runtime, path: str) -> None:
     _runner(runtime, path)
 
 
-def run(runtime: Runtime, path: str, feed: Feed) -> None:
-    outputs(runtime, path, feed)
-
-
 @_reporting
 def outputs(runtime: Runtime, path: str, feed: Feed) -> list[Any]:
     return _runner(runtime, path).outputs(feed)
 
 
 @_reporting
-def error_between(old: tuple[Runtime, str], new: tuple[Runtime, str], feed: Feed) -> float:
-    return accuracy.relative_error(_runner(*old).outputs(feed), _runner(*new).outputs(feed))
+def error_between(runtime: Runtime, old: str, new: str, feed: Feed) -> float:
+    return accuracy.relative_error(*(_runner(runtime, path).outputs(feed) for path in (old, new)))
 
 
 @_reporting

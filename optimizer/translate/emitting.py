@@ -58,9 +58,11 @@ class Emitter:
     def run(self, order: Sequence[str], outputs: Sequence[str]) -> None:
         program = self.program
         self.planner = Planner(program, order, outputs)
+        bodies = graphs.graphs_in(self.frame.graph.node)
+        inner = {name for body in bodies for node in body.node for name in node.output}
         for name in outputs:
             value = program.resolve(name)
-            if value in self.planner.made and value not in outputs:
+            if value in self.planner.made and value not in outputs and name not in inner:
                 self._names.setdefault(value, name)
         for unit in self.planner.units:
             self._write(unit)

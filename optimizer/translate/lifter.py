@@ -21,6 +21,18 @@ from rulegen.tensors import Tensor, result_of
 
 LIFTED_TYPES = ("float32", "float64", "float16", "int64", "int32", "bool")
 LARGEST_CONTENTS = 1024
+_HARMLESS = (
+    "beta",
+    "count_include_pad",
+    "momentum",
+    "noop_with_empty_axes",
+    "num_outputs",
+    "pads",
+    "round_mode",
+    "saturate",
+    "storage_order",
+)
+"""Attributes that are not read where they have no effect."""
 
 
 class Skip(Exception):
@@ -39,12 +51,18 @@ class Lifter:
         self.frame, self.symbols, self.node, self.inputs = frame, symbols, node, inputs
         self.opset = frame.opset
         self.defs: dict[str, Def] = {}
+        self._asked: set[str] = set()
         self.valid: list[Condition] = []
         """What must be true of the sizes, given that the node runs."""
         self.doubts: list[Condition] = []
         """The translation is right only if the rest of the model turns out to imply these."""
 
+    def is_understood(self) -> bool:
+        """Whether every attribute was looked at. A later opset may add one that matters."""
+        return all(a.name in self._asked or a.name in _HARMLESS for a in self.node.attribute)
+
     def attr(self, name: str, default: Any = None) -> Any:
+        self._asked.add(name)
         for attribute in self.node.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)

@@ -176,6 +176,7 @@ class _Lifting:
 
     def _commit(self, c: Lifter, results: list[str]) -> None:
         frame = self.frame
+        require(c.is_understood())
         require(len(results) >= len(c.node.output) or not any(c.node.output[len(results) :]))
         require(all(can_spell(frame, d, frame.tensors[n], lifted=True) for n, d in c.defs.items()))
         for condition in c.valid:

@@ -29,7 +29,7 @@ _JUMPS = frozenset(
     ]
 )
 _READS_BY_ROW = ("matmul", "conv", "conv_transpose", "Gather", "DequantizeLinear")
-_ALWAYS_READ_BYTES = 1 << 16
+_ALWAYS_READ_BYTES, _NEVER_READ_BYTES = 1 << 16, 1 << 28
 _ARITHMETIC = ("add", "sub", "mul", "div", "Pow", "recip", "sqrt", "mean")
 
 
@@ -102,6 +102,9 @@ def _learn_facts(frame: Frame, users: dict[str, list[str]], kinds: dict[str, str
             small = bytes_of(tensors[name]) <= _ALWAYS_READ_BYTES
             if readers and (small or not set(readers) <= set(_READS_BY_ROW)):
                 source = definition.args[0] if kinds[name] == "expand" else name
+                if bytes_of(tensors[source]) > _NEVER_READ_BYTES:
+                    tensors[name] = tensors[name]._replace(rigid=True)
+                    continue
                 array = constants.value_of(frame, frame.defs, source)
                 tensors[name] = constants.with_facts(tensors[name], array)
         elif kinds[name] == "expand":

@@ -37,15 +37,13 @@ class Planner:
         self.program, self.frame = program, program.frame
         self._inside = set(order)
         self._siblings: dict[object, list[str]] = defaultdict(list)
-        self._alone: dict[str, bool] = {}
+        self._stored: dict[str, bool] = {}
         for name in order:
             op, attrs, args = program.defs[name]
             if op is FOREIGN or op.name == "slice":
                 self._siblings[attrs[0], args].append(name)
             if self.frame.is_const(name):
-                self._alone[name] = len(program.users[name]) == 1 and all(
-                    self._alone.get(arg, False) or self._is_small(arg) for arg in args
-                )
+                self._stored[name] = self._shrinks(name)
         needed = set(map(program.resolve, outputs))
         placed: dict[str, Unit] = {}
         self.made: set[str] = set()
@@ -63,17 +61,21 @@ class Planner:
         return bytes_of(self.frame.tensors[name]) <= _ALWAYS_FOLDED_BYTES
 
     def is_stored(self, name: str) -> bool:
-        """Whether a value becomes an initializer. A fold that would grow the file does not."""
+        """Whether a value becomes an initializer."""
+        if self.program.defs[name].op is WEIGHT:
+            return True
+        return self._stored.get(name, self.frame.is_const(name))
+
+    def _shrinks(self, name: str) -> bool:
+        """Whether to fold a constant. Rules' constants have a budget, and others may not grow."""
         frame, definition = self.frame, self.program.defs[name]
-        if definition.op is WEIGHT or not frame.is_const(name):
-            return definition.op is WEIGHT
-        if name not in self._inside or self._is_small(name):
+        if self._is_small(name):
             return True
         if name.startswith(frame.prefix):
             return definition.op.name != "expand"
         sources = [frame.tensors[arg] for arg in definition.args]
         return bytes_of(frame.tensors[name]) <= sum(map(bytes_of, sources)) and all(
-            self._is_small(arg) or (self._alone.get(arg, False) and self.is_stored(arg))
+            self._is_small(arg) or (len(self.program.users[arg]) == 1 and self.is_stored(arg))
             for arg in definition.args
         )
 

@@ -8,6 +8,7 @@ from optimizer.translate.layout import spell_reshape
 from optimizer.translate.lifter import Lifter, Skip, lifts, require
 from optimizer.translate.writer import Unspellable, Value, Writer, spells
 from rulegen import sizes
+from rulegen.conditions import below
 from rulegen.ops import tiling
 from rulegen.ops.layout import Sizes
 from rulegen.tensors import Tensor
@@ -49,6 +50,12 @@ def _lists(**attrs: Sizes) -> dict[str, Any]:
     return {name: list(values) for name, values in attrs.items()}
 
 
+def _need_channels(out: Writer, *tensors: Tensor) -> None:
+    """Runtimes fail on an image without channels, so no rule may make one."""
+    if not (out.lifted or all(out.frame.known.holds(below(0, t.shape.dims[1])) for t in tensors)):
+        raise Unspellable
+
+
 @lifts("Conv")
 def _conv(c: Lifter) -> str:
     x, w = c.input(0), c.input(1)
@@ -57,8 +64,9 @@ def _conv(c: Lifter) -> str:
 
 @spells("conv")
 def _spell_conv(
-    out: Writer, _: Tensor, s: Sizes, p: Sizes, d: Sizes, g: int, x: Value, w: Value, *bias: Value
+    out: Writer, y: Tensor, s: Sizes, p: Sizes, d: Sizes, g: int, x: Value, w: Value, *bias: Value
 ) -> str:
+    _need_channels(out, x.tensor, y)
     attrs = _lists(kernel_shape=w.dims[2:], strides=s, pads=p, dilations=d)
     return out.node("Conv", *(value.name for value in (x, w, *bias)), group=g, **attrs)
 
@@ -95,13 +103,15 @@ def _pool(c: Lifter) -> str:
 
 
 @spells("avg_pool")
-def _spell_average(out: Writer, _: Tensor, kernel: Sizes, s: Sizes, p: Sizes, x: Value) -> str:
+def _spell_average(out: Writer, y: Tensor, kernel: Sizes, s: Sizes, p: Sizes, x: Value) -> str:
+    _need_channels(out, y)
     attrs = _lists(kernel_shape=kernel, strides=s, pads=p)
     return out.node("AveragePool", x.name, count_include_pad=int(any(p)), **attrs)
 
 
 @spells("max_pool")
-def _spell_max(out: Writer, _: Tensor, kernel: Sizes, s: Sizes, p: Sizes, x: Value) -> str:
+def _spell_max(out: Writer, y: Tensor, kernel: Sizes, s: Sizes, p: Sizes, x: Value) -> str:
+    _need_channels(out, y)
     return out.node("MaxPool", x.name, **_lists(kernel_shape=kernel, strides=s, pads=p))
 
 
@@ -111,7 +121,8 @@ def _global_pool(c: Lifter) -> str:
 
 
 @spells("global_pool")
-def _spell_global_pool(out: Writer, _: Tensor, x: Value) -> str:
+def _spell_global_pool(out: Writer, y: Tensor, x: Value) -> str:
+    _need_channels(out, y)
     return out.node("GlobalAveragePool", x.name)
 
 

@@ -156,7 +156,7 @@ def test_broken_models_are_reported(tmp_path):
         to_jax(tmp_path / "absent.onnx")
     with pytest.raises(ModelError, match="nothing in the model computes 'z'"):
         to_jax(parse("g (float[2] x) => (y) { y = Add(x, z) }"))
-    with pytest.raises(ModelError, match="its own output"):
+    with pytest.raises(ModelError, match="cycle through Neg"):
         to_jax(parse("g (float[2] x) => (y) { z = Neg(y) y = Add(x, z) }"))
 
 

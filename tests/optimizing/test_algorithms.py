@@ -73,7 +73,7 @@ CASES = [
     (
         "attention-in-quarters",
         build(
-            "(float[2, 513, 4] q, float[2, 4, n] k, float[2, n, 3] v) => (float[2, 513, 3] y)",
+            "(float[513, 4] q, float[4, n] k, float[n, 3] v) => (float[513, 3] y)",
             "s = MatMul(q, k); p = Softmax(s); y = MatMul(p, v)",
         ),
     ),

@@ -331,3 +331,11 @@ def test_bfloat16_passes_through():
         a=2.0,
     )
     assert nodes(model) == {"Cast": 2, "Mul": 1}
+
+
+@pytest.mark.parametrize(("attrs", "left"), [("<mirror=1>", 2), ("", 0)])
+def test_an_attribute_from_a_later_opset_is_not_ignored(attrs, left):
+    body = f"t = Transpose{attrs}(x); u = Transpose(t); y = Relu(u)"
+    model = build("(float[2, 2] x) => (float[2, 2] y)", body, opset=99)
+    result = optimizer.optimize(model)
+    assert (result.status, operators(result)["Transpose"]) == ("unchecked", left)

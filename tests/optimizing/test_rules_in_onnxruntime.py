@@ -18,7 +18,7 @@ from optimizer.model.storage import Model
 from optimizer.program.frame import INPUT, Def, Frame
 from optimizer.program.program import Program
 from optimizer.timing import windows
-from optimizer.translate.writer import SPELLINGS
+from optimizer.translate.writer import SPELLINGS, Unspellable
 from rulegen import database, sampling
 from rulegen.evaluation import attributes_of, compute
 from rulegen.tensors import result_of
@@ -35,22 +35,22 @@ RULES = [
 
 def in_onnxruntime(term, env, arrays):
     frame = Frame(Model(build("(float x) => (float y)", "")), onnx.GraphProto(), "rg_")
-    names = {}
+    names, defs = {}, {}
     for part in subterms(term):
         names[part] = name = part.name if isinstance(part, Name) else f"t{len(names)}"
         if isinstance(part, Name):
-            frame.defs[name], frame.tensors[name] = (
+            defs[name], frame.tensors[name] = (
                 Def(INPUT, (name,)),
                 env[name]._replace(const=False),
             )
             continue
         attrs = attributes_of(part, env) + ("float32",) * (part.op.name == "scalar")
-        frame.defs[name] = Def(part.op, attrs, tuple(names[arg] for arg in part.args))
+        defs[name] = Def(part.op, attrs, tuple(names[arg] for arg in part.args))
         operands = tuple(frame.tensors[names[arg]] for arg in part.args)
         frame.tensors[name] = result_of(part.op, attrs, operands)[0]
     inputs = [part.name for part in names if isinstance(part, Name)]
-    program = Program(frame, dict(frame.defs), [names[term]])
-    model = windows.model_of(program, windows.Window(list(frame.defs), [names[term]], inputs))
+    program = Program(frame, defs, [names[term]], partial=True)
+    model = windows.model_of(program, windows.Window(list(defs), [names[term]], inputs))
     feed = {name: arrays[name].astype(frame.tensors[name].dtype) for name in inputs}
     return session(writing.to_proto(model)).run(None, feed)[0]
 
@@ -76,15 +76,12 @@ def test_both_sides_agree_with_the_definitions(rule):
             for left, right in zip(direction.left, direction.right, strict=True):
                 with np.errstate(all="ignore"):
                     want = compute(left, env, arrays)
-                empty = any(not array.size for array in (want, *arrays.values()))
                 try:
-                    before = in_onnxruntime(left, env, arrays)
-                except Exception:
-                    if empty:
-                        continue  # The runtime refuses the original.
-                    raise
+                    sides = [in_onnxruntime(side, env, arrays) for side in (left, right)]
+                except Unspellable:
+                    continue  # The optimizer would not write it.
                 if np.isfinite(want).all():
-                    for got in (before, in_onnxruntime(right, env, arrays)):
+                    for got in sides:
                         assert got.shape == want.shape
                         np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-3)
                     compared += 1

@@ -246,11 +246,9 @@ def test_a_candidate_that_crashes_the_runtime_loses_nothing(monkeypatch):
     call = Bench.call
 
     def crashing(self, function, *args):
-        return (
-            call(self, os.abort)
-            if function.__name__ == "error_between"
-            else call(self, function, *args)
-        )
+        if function.__name__ == "outputs" and len(onnx.load(args[1]).graph.node) < 4:
+            return call(self, os.abort)
+        return call(self, function, *args)
 
     monkeypatch.setattr(Bench, "call", crashing)
     result = optimizer.optimize(model := linear_chain(), target="static")
