@@ -53,7 +53,8 @@ def jitted(source: Path | onnx.ModelProto, feed: dict[str, Any]) -> Callable[[],
 
     def seconds() -> float:
         start = time.perf_counter()
-        jax.block_until_ready(function(*arguments))
+        for output in function(*arguments).values():
+            output.block_until_ready()
         return time.perf_counter() - start
 
     seconds()

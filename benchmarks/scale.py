@@ -70,18 +70,9 @@ def row(layers: int, width: int, *flags: str) -> list[str]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    cases = [
-        (1250, 16, "--no-check"),
-        (12500, 16, "--no-check"),
-        (45, 4096, "--no-check"),
-        (45, 4096),
-    ]
-    print(
-        common.table(
-            ("Size, GB", "Nodes", "Flags", "Seconds", "Peak memory, GB"),
-            [row(*case) for case in cases],
-        )
-    )
+    rows = [row(layers, 16, "--no-check") for layers in (1250, 12500)]
+    rows += [row(45, 4096, "--no-check"), row(45, 4096)]
+    print(common.table(("Size, GB", "Nodes", "Flags", "Seconds", "Peak memory, GB"), rows))
 
 
 if __name__ == "__main__":

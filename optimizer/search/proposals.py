@@ -22,6 +22,7 @@ from rulegen.rewriting.saturate import Limits, matches_in, saturate
 
 _DIRECTED_ROUNDS, _OPEN_ROUNDS = 40, 3
 _DIRECTED_GROWTH, _OPEN_GROWTH, _LEAST_NODES = 14, 3, 300
+_MATCHES_PER_NODE = 4
 _MOST_EXTRACTIONS = 3
 
 
@@ -47,7 +48,13 @@ class Search:
         graph, size = space.graph, len(region.names)
         # Authored rules lead somewhere, so they run long. Generated ones only spread.
         nodes = graph.size + _LEAST_NODES + _DIRECTED_GROWTH * size
-        limits = Limits(_DIRECTED_ROUNDS, nodes, deadline=deadline, worthwhile=worthwhile)
+        limits = Limits(
+            _DIRECTED_ROUNDS,
+            nodes,
+            matches_per_round=_MATCHES_PER_NODE * nodes,
+            deadline=deadline,
+            worthwhile=worthwhile,
+        )
         saturate(graph, self.book.directed, limits)
         nodes = graph.size + _LEAST_NODES + _OPEN_GROWTH * size
         limits = replace(

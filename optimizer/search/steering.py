@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+
 from rulegen.evaluation import Env, attributes_of
 from rulegen.rewriting.egraph import EGraph
 from rulegen.rewriting.folding import CONCAT, SLICE
 from rulegen.rewriting.matching import Match, Rewrite
 from rulegen.shapes import Invalid, NeedsScope
 from rulegen.terms import Name, Node, Term, nodes_in, tensors_in
+
+_MOST_SPELLINGS = 32
+"""A value with more is equal to itself in circles, through products with 0 or 1."""
 
 
 def worthwhile(graph: EGraph, rewrite: Rewrite, match: Match, env: Env) -> bool | None:
@@ -16,6 +21,8 @@ def worthwhile(graph: EGraph, rewrite: Rewrite, match: Match, env: Env) -> bool 
     if not (isinstance(left, Node) and isinstance(right, Node)):
         return True
     root = graph.find(match.inner[0])
+    if max(len(graph.members[graph.find(term)]) for term in match.inner) > _MOST_SPELLINGS:
+        return False
     if len(match.inner) == 1 and not left.op.moves and match.inner[0] >= graph.given:
         # Taking one operator apart can help once. Doing it to what rules made goes in circles.
         return len(nodes_in(right)) == 1
@@ -47,6 +54,11 @@ def _is_needed_whole(graph: EGraph, eclass: int) -> bool:
     )
 
 
+@functools.cache
+def _tensors(term: Term) -> list[str]:
+    return tensors_in(term)
+
+
 def _is_there(graph: EGraph, term: Term, eclass: int, match: Match, env: Env) -> bool:
     """Whether an e-class has the term already, up to how its constants are derived.
 
@@ -54,7 +66,7 @@ def _is_there(graph: EGraph, term: Term, eclass: int, match: Match, env: Env) ->
     """
     if isinstance(term, Name) and graph.find(match.ids[term.name]) == eclass:
         return True
-    if all(env[name].const for name in tensors_in(term)):
+    if all(env[name].const for name in _tensors(term)):
         return not isinstance(term, Name) and graph.tensor(eclass).const
     if isinstance(term, Name):
         return False
@@ -65,5 +77,5 @@ def _is_there(graph: EGraph, term: Term, eclass: int, match: Match, env: Env) ->
         and all(
             _is_there(graph, a, c, match, env) for a, c in zip(term.args, children, strict=True)
         )
-        for member in graph.members[eclass]
+        for member in graph.members[eclass][:_MOST_SPELLINGS]
     )

@@ -27,6 +27,8 @@ class Limits:
     nodes: int = 5000
     uses_per_rule: int = 1000
     """In one round. It rations rules such as associativity, which match their own results."""
+    matches_per_round: int | None = None
+    """It bounds the work where large e-classes match in very many ways. Such a round is the last."""
     extra_work: int | None = None
     """Skip a match whose right side has more than this many further operators to run."""
     deadline: float | None = None
@@ -105,12 +107,15 @@ def saturate(
         if not graph.touched:
             return "saturated"
         # All are found before any is applied, so that a round is one step of rewriting.
-        for action in _Round(graph, rules, limits, seen, waiting).actions():
+        search = _Round(graph, rules, limits, seen, waiting)
+        for action in search.actions():
             if graph.size > limits.nodes:
                 graph.rebuild()
                 return "goal" if goal() else "node-limit"
             action()
         graph.rebuild()
+        if search.is_spent:
+            return "node-limit"
         if limits.deadline is not None and time.monotonic() > limits.deadline:
             return "time-limit"
     return "goal" if goal() else "round-limit"
@@ -133,11 +138,16 @@ class _Round:
         seen: set[Any],
         waiting: list[tuple[Rewrite, Match, Env]],
     ) -> None:
-        self.waiting = waiting
+        self.waiting, self._considered = waiting, 0
         self.graph, self.rules, self.limits, self.seen = graph, rules, limits, seen
         self.uses: Counter[Rewrite] = Counter()
         self.found: list[Callable[[], object]] = []
         self.matches: list[tuple[Rewrite, Match, Env]] = []
+
+    @property
+    def is_spent(self) -> bool:
+        most = self.limits.matches_per_round
+        return most is not None and self._considered > most
 
     def actions(self) -> list[Callable[[], object]]:
         graph = self.graph
@@ -146,6 +156,8 @@ class _Round:
         for entry in waited:
             self._offer(*entry)
         for term in terms:
+            if self.is_spent:
+                return self.found
             for rewrite, match in self.rules.matches_at(graph, term):
                 self._consider(rewrite, match)
             if graph.nodes[term].op in (CONCAT, SLICE):
@@ -179,7 +191,8 @@ class _Round:
 
     def _consider(self, rewrite: Rewrite, match: Match) -> None:
         key = rewrite, match.inner, tuple(map(self.graph.find, match.ids.values()))
-        if key in self.seen:
+        self._considered += 1
+        if key in self.seen or self.is_spent:
             return
         if self.uses[rewrite] >= self.limits.uses_per_rule:
             self.graph.touched.add(match.inner[0])
