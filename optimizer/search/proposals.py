@@ -21,7 +21,7 @@ from rulegen.rewriting.matching import Match, Rewrite
 from rulegen.rewriting.saturate import Limits, matches_in, saturate
 
 _DIRECTED_ROUNDS, _OPEN_ROUNDS = 40, 3
-_DIRECTED_GROWTH, _OPEN_GROWTH, _LEAST_NODES = 14, 3, 300
+_DIRECTED_GROWTH, _OPEN_GROWTH, _LEAST_NODES = 14, 3, 100
 _MATCHES_PER_NODE = 4
 _MOST_EXTRACTIONS = 3
 

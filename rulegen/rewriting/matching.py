@@ -11,7 +11,7 @@ from rulegen.ops import Attr, Op
 from rulegen.rewriting.egraph import EGraph, Step
 from rulegen.rules import Kind, Rule
 from rulegen.shapes import Invalid, NeedsScope, same_shape
-from rulegen.terms import Apply, Expr, Literal, Name, Node, Term, names_in
+from rulegen.terms import Apply, Expr, Literal, Name, Node, Term, names_in, nodes_in, tensors_in
 
 ROUNDING_TYPES = ("float32", "float64")
 """The element types on which arithmetic may be reordered."""
@@ -42,6 +42,16 @@ class Rewrite:
         self._names = (f"#{n}" for n in itertools.count())
         self.patterns = tuple(map(self.compile, rule.left))
         self.guards = (*self._checks, *rule.guards)
+        self._reads = [
+            [tensors_in(node) for node in nodes_in(*side)] for side in (rule.left, rule.right)
+        ]
+
+    def extra_work(self, env: Env) -> int:
+        """How many more of the right side's operators depend on more than constants."""
+        left, right = (
+            sum(not all(env[n].const for n in names) for names in side) for side in self._reads
+        )
+        return right - left
 
     def compile(self, term: Term) -> _Pattern | str:
         """What cannot be compared while matching gets a variable, and a guard that compares it."""

@@ -15,7 +15,7 @@ from rulegen.rewriting.folding import CONCAT, SLICE, Fold
 from rulegen.rewriting.matching import Match, Rewrite, height, match_class, match_term, nothing
 from rulegen.rewriting.regrouping import Regrouping
 from rulegen.rules import Rule
-from rulegen.terms import Name, Node, Term, nodes_in, tensors_in
+from rulegen.terms import Name, Node, Term, tensors_in
 
 Stop = Literal["saturated", "goal", "node-limit", "round-limit", "time-limit"]
 _MOST_PAIRED_SIBLINGS = 6
@@ -200,8 +200,7 @@ class _Round:
         self.seen.add(key)
         for env in rewrite.guarded(self.graph, match):
             allowed = self.limits.extra_work
-            rule = rewrite.rule
-            if allowed is not None and _work(rule.right, env) - _work(rule.left, env) > allowed:
+            if allowed is not None and rewrite.extra_work(env) > allowed:
                 continue
             self._offer(rewrite, match, env)
 
@@ -279,8 +278,3 @@ def _is_joined(graph: EGraph, term: int) -> bool:
     """Whether an operand came from merging, so that its user would merge with its own parts."""
     first = graph.members[graph.find(term)][0]
     return graph.nodes[first].op is CONCAT and first >= graph.given
-
-
-def _work(terms: tuple[Term, ...], env: Env) -> int:
-    """How many of the operators depend on more than constants."""
-    return sum(any(not env[name].const for name in tensors_in(node)) for node in nodes_in(*terms))
