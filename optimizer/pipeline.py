@@ -40,14 +40,14 @@ _SMALL_FILE_BYTES = 4096
 """Any file may grow to this: in a tiny one, names outweigh the weights."""
 
 
-def optimize(model: Source, **options: Any) -> Result:
+def optimize(path_or_proto: Source, **options: Any) -> Result:
     """Make an ONNX model faster with proved rewrites. The keywords are the fields of `Options`."""
     chosen = Options(**options)
     with contextlib.ExitStack() as stack:
         cache = stack.enter_context(contextlib.closing(Cache()))
         clock = Clock(chosen.time_limit, chosen.progress)
         clock.announce("reading")
-        source = reading.read(model)
+        source = reading.read(path_or_proto)
         if unknown := [op for op in chosen.forbid_ops if not onnx.defs.has(op)]:
             raise OptionError(f"{unknown[0]!r} is not an ONNX operator")
         feeds = Feeds(source.proto, chosen)

@@ -28,7 +28,7 @@ class Limits:
     uses_per_rule: int = 1000
     """In one round. It rations rules such as associativity, which match their own results."""
     matches_per_round: int | None = None
-    """It bounds the work where large e-classes match in very many ways. Such a round is the last."""
+    """It bounds the work where large e-classes match in many ways. Such a round is the last."""
     extra_work: int | None = None
     """Skip a match whose right side has more than this many further operators to run."""
     deadline: float | None = None

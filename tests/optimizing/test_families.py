@@ -88,9 +88,12 @@ def test_unbind_then_join_is_a_view_only_in_order(axis, order, stack):
     assert views == (order[0] == 0)
 
 
-def test_selecting_a_token_moves_up_through_attention():
+@pytest.mark.parametrize(
+    ("last", "kind", "dims"), [(-1, "slice", "b, 64"), ([0, 0], "take", "b, 2, 64")]
+)
+def test_selecting_tokens_moves_up_through_attention(last, kind, dims):
     model = build(
-        "(float[b, s, 64] x) => (float[b, 64] y)",
+        f"(float[b, s, 64] x) => (float[{dims}] y)",
         """q = MatMul(x, wq); k = MatMul(x, wk); kt = Transpose<perm=[0, 2, 1]>(k)
         scores = MatMul(q, kt); p = Softmax(scores); h = MatMul(p, x); r = Add(h, x)
         n = LayerNormalization(r, u, v); f = MatMul(n, wf); e = Erf(f)
@@ -98,9 +101,9 @@ def test_selecting_a_token_moves_up_through_attention():
         **dict.fromkeys(("wq", "wk", "wf"), (64, 64)),
         u=(64,),
         v=(64,),
-        last=-1,
+        last=last,
     )
-    assert {"slice-softmax", "slice-layer-norm"} <= set(rewritten(model).report.rules)
+    assert {f"{kind}-softmax", f"{kind}-layer-norm"} <= set(rewritten(model).report.rules)
 
 
 def test_pooling_moves_before_a_pointwise_conv():
