@@ -71,7 +71,7 @@ def row(layers: int, width: int, *flags: str) -> list[str]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [row(layers, 16, "--no-check") for layers in (1250, 12500)]
-    rows += [row(45, 4096, "--no-check"), row(45, 4096)]
+    rows += [row(720, 1024, "--no-check"), row(720, 1024)]
     print(common.table(("Size, GB", "Nodes", "Flags", "Seconds", "Peak memory, GB"), rows))
 
 
