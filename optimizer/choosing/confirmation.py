@@ -15,7 +15,7 @@ from optimizer.timing.bench import Bench
 from optimizer.timing.race import Effort, Race
 from optimizer.timing.session import RunFailed
 
-_NO_SLOWER = 0.995
+_NO_SLOWER, _LEAST_FOR_A_TIE = 0.995, 0.95
 _MOST_CONFIRMED = 2
 _FIRST_SECONDS, _FINAL_SECONDS = 3.0, 12.0
 
@@ -128,6 +128,8 @@ class Confirmation:
             finalist.latencies.append(finals.latency(entry, found))
             if found.speedup < _NO_SLOWER if asked else found.high < _NO_SLOWER:
                 return "the whole model is slower" + ("" if asked else " at a second size")
+            if asked and found.low < _LEAST_FOR_A_TIE:
+                return "its timings are too noisy to rule out a loss"
             if not (entry or found.wins) and any(move.algorithm for move in finalist.moves):
                 return "the whole model is not clearly faster"
         if (second := self._bench.second) is not None:

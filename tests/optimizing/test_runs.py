@@ -203,8 +203,16 @@ def test_quantizing_after_portable_is_as_accurate_as_quantizing_alone(tmp_path):
     assert error(portable.model) < 1.2 * alone < error(full.model) / 3
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("stage", ["searching", "checking the result"])
-def test_an_interrupt_returns_a_checked_model(stage):
+def test_an_interrupt_returns_a_checked_model(ctrl_c, stage):
     left = [signal.SIGINT]
 
     def interrupt(progress):
@@ -216,7 +224,7 @@ def test_an_interrupt_returns_a_checked_model(stage):
     assert_same(model, result.model)
 
 
-def test_an_interrupt_keeps_what_was_found_and_a_second_one_quits():
+def test_an_interrupt_keeps_what_was_found_and_a_second_one_quits(ctrl_c):
     def run(stages):
         def interrupt(progress):
             if progress.speedup > 1 and progress.stage in stages:
