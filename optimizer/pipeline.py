@@ -99,10 +99,11 @@ class _Run:
             report.rewrites.append(move.record)
         if model is not self.original:
             report.renamed = renaming.renamed(self.original.proto.graph, model.proto.graph)
-        if left := sorted(Outline.of(model).operators.keys() & set(self.options.forbid_ops)):
+        report.after = Outline.of(model)
+        if left := sorted(report.after.operators.keys() & set(self.options.forbid_ops)):
             report.notes.append(f"The input has {', '.join(left)}, and so has the result.")
         report.status = "interrupted" if interrupted else report.status
-        report.after, report.seconds = Outline.of(model), self.clock.elapsed
+        report.seconds = self.clock.elapsed
         return Result(model, report)
 
     def _open_finals(self) -> None:

@@ -34,7 +34,6 @@ def best_alternatives(moves: Sequence[Move], room: float) -> None:
     """Leave at most one move at each place, taking the most time saved for each byte first."""
     offers = [
         (
-            move,
             effect,
             move.gain / len(move.effects),
             effect.growth() + _BYTES_PER_NODE * (len(effect.new) + _index_nodes(effect)),
@@ -45,7 +44,7 @@ def best_alternatives(moves: Sequence[Move], room: float) -> None:
     taken: dict[frozenset[str], tuple[Effect, float, int]] = {}
     while True:
         steps = []
-        for _, effect, gain, growth in offers:
+        for effect, gain, growth in offers:
             place = frozenset(effect.patch.changed)
             _, had, spent = taken.get(place, (None, 0.0, 0))
             clash = any(other != place and other & place for other in taken)

@@ -31,7 +31,7 @@ class Effect:
 
         made = in_order(patch.changed, absent)
         self.new = [name for name in made if not frame.is_const(name)]
-        self.new_constants = [n for n in made if frame.is_const(n)]
+        folded = {name for name in made if frame.is_const(name)}
         counts = Counter(arg for name in made for arg in self.defs[name].args)
         self.old, pending = list(patch.changed), list(patch.changed)
         while pending:
@@ -40,12 +40,11 @@ class Effect:
                 if counts[arg] + len(program.users[arg]) == 0 and arg not in patch.changed:
                     self.old.append(arg)
                     pending.append(arg)
-        self.freed = [name for name in self.old if frame.is_const(name)]
         alive = (n for n in self.old if program.defs[n].args and not frame.is_const(n))
         self.old = sorted(alive, key=program.position.__getitem__)
         args = dict.fromkeys(arg for name in self.new for arg in self.defs[name].args)
         self.reads = [arg for arg in args if arg in program.position]
-        self.weights = [arg for arg in args if arg in self.new_constants]
+        self.weights = [arg for arg in args if arg in folded]
         """The folded constants that the new values read."""
 
     def growth(self) -> int:
@@ -56,7 +55,7 @@ class Effect:
             arg
             for name in self.old
             for arg in program.defs[name].args
-            if tensors.get(arg) and tensors[arg].const
+            if program.frame.is_const(arg)
         }
         freed = (a for a in args - set(self.reads) if inside.issuperset(program.users[a]))
         return sum(bytes_of(tensors[n]) for n in self.weights) - sum(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from optimizer.clock import is_past
 from optimizer.model.graphs import Cycle
 from optimizer.program.program import Patch, Program
 from optimizer.rulebook import Rulebook
@@ -36,7 +36,7 @@ class Search:
         patches = []
         for region in reversed(regions.cut(program)):
             if (key := regions.signature(program, region)) not in self._solved:
-                if deadline is not None and time.monotonic() > deadline:
+                if is_past(deadline):
                     continue
                 self._solved[key] = region, self._solve(program, region, deadline)
             source, found = self._solved[key]
@@ -87,7 +87,7 @@ class Search:
                 program,
                 inner,
                 rewrite,
-                match._replace(ids={}),
+                match,
                 env,
                 {v: names[t] for v, t in match.ids.items()},
             ):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Mapping
 
 import onnx
 
 from optimizer import feeds
 from optimizer.cache import Cache
+from optimizer.clock import is_past
 from optimizer.model.storage import Model
 from optimizer.program.frame import INPUT, WEIGHT, Def, Frame
 from optimizer.program.program import Program
@@ -58,7 +58,7 @@ class TimedCosts(Costs):
         learnt = False
         for kernel in kernels:
             small = super().seconds(kernel) < _WORTH_TIMING_CALLS * self.rates.call
-            if self.deadline is not None and time.monotonic() > self.deadline:
+            if is_past(self.deadline):
                 break
             if not (small or kernel in self._timed or kernel.op not in SPELLINGS):
                 found = self._measure(kernel)
