@@ -65,9 +65,7 @@ def _model(node: Node, values: Mapping[str, Any], graph: Graph) -> onnx.ModelPro
             body.input.append(helper.make_tensor_value_info(name, element, value.shape))
     opsets = [helper.make_opsetid(domain, version) for domain, version in graph.opsets.items()]
     # Before IR 4 an initializer had to be an input too.
-    model = helper.make_model(body, opset_imports=opsets, ir_version=max(graph.ir_version, 4))
-    onnx.load_external_data_for_model(model, graph.directory)
-    return model
+    return helper.make_model(body, opset_imports=opsets, ir_version=max(graph.ir_version, 4))
 
 
 def _parse(text: str) -> onnx.TypeProto:

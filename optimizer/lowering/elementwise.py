@@ -1,6 +1,7 @@
 """Arithmetic, logic, activations and casts."""
 
 import functools
+import zlib
 from collections.abc import Callable
 
 import jax
@@ -161,10 +162,21 @@ def identity(node: Node, x: Tensor) -> Tensor:
     return x
 
 
-@lowers("Dropout", static=(1, 2))
+@lowers("Dropout", static=(1, 2), keyed=True)
 def dropout(
-    node: Node, x: Tensor, ratio: Static | None = None, training: Static | None = None
+    node: Node,
+    x: Tensor,
+    ratio: Static | None = None,
+    training: Static | None = None,
+    *,
+    key: jax.Array | None,
 ) -> list[Tensor]:
-    if training is not None and training.item() and (ratio is None or ratio.item()):
-        raise LoweringError("it is random in training mode")
-    return [x, namespace(x).ones(x.shape, x.dtype if node.opset < 10 else bool)]
+    keep = 0.5 if ratio is None else 1 - ratio.item()
+    if training is None or not training.item() or keep == 1:
+        return [x, namespace(x).ones(x.shape, x.dtype if node.opset < 10 else bool)]
+    if key is None:
+        raise LoweringError("it is random in training mode, so `apply` needs a key")
+    # Optimizing moves nodes, but keeps the names of the values that still exist.
+    own = jax.random.fold_in(key, np.uint32(zlib.crc32(node.outputs[0].encode())))
+    mask = jax.random.bernoulli(own, np.float32(keep), x.shape)
+    return [jnp.where(mask, x / (keep or 1), 0), mask]

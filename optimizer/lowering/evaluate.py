@@ -79,12 +79,21 @@ def check(node: Node, values: Mapping[str, Any]) -> Lowering:
     return lowering
 
 
+def is_dropping(node: Node, values: Mapping[str, Any]) -> bool:
+    """Whether the node is a Dropout in training mode."""
+    mode = node.inputs[2] if node.op == "Dropout" and len(node.inputs) > 2 else ""
+    return bool(mode and values[mode].item())
+
+
 def is_static(node: Node, values: Mapping[str, Any]) -> bool:
-    """Whether everything that the node reads is known while tracing."""
-    return not any(isinstance(values[name], jax.Array) for name in data_inputs(node))
+    """Whether the node's result is known while tracing."""
+    known = not any(isinstance(values[name], jax.Array) for name in data_inputs(node))
+    return known and not is_dropping(node, values)
 
 
-def evaluate(node: Node, values: Mapping[str, Any]) -> dict[str, Tensor]:
+def evaluate(
+    node: Node, values: Mapping[str, Any], key: jax.Array | None = None
+) -> dict[str, Tensor]:
     """The node's outputs by name: NumPy arrays if the node is static, else JAX arrays."""
     lowering = check(node, values)
     operands = [values[name] if name else None for name in node.inputs]
@@ -93,11 +102,11 @@ def evaluate(node: Node, values: Mapping[str, Any]) -> dict[str, Tensor]:
         if is_static(node, values):
             # A rule with no NumPy form calls JAX, which must then compute at once, and in 64 bits.
             with jax.ensure_compile_time_eval(), jax.enable_x64(True), np.errstate(all="ignore"):
-                results = [np.asarray(y) for y in _apply(lowering, node, operands)]
+                results = [np.asarray(y) for y in _apply(lowering, node, operands, None)]
         else:
             kept = lowering.static + lowering.literal + lowering.shape_only
             operands = [x if x is None or i in kept else traced(x) for i, x in enumerate(operands)]
-            results = [traced(y) for y in _apply(lowering, node, operands)]
+            results = [traced(y) for y in _apply(lowering, node, operands, key)]
     except (LoweringError, TypeError, ValueError, IndexError, NotImplementedError) as error:
         raise LoweringError(f"{node} cannot be lowered: {error}") from error
     for name in filter(None, node.outputs[len(results) :]):
@@ -105,6 +114,8 @@ def evaluate(node: Node, values: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
 
 
-def _apply(lowering: Lowering, node: Node, operands: list[Any]) -> Sequence[Tensor]:
-    result = lowering.rule(node, *operands)
+def _apply(
+    lowering: Lowering, node: Node, operands: list[Any], key: jax.Array | None
+) -> Sequence[Tensor]:
+    result = lowering.rule(node, *operands, **({"key": key} if lowering.keyed else {}))
     return result if isinstance(result, Sequence) else [result]

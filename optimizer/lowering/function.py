@@ -1,26 +1,49 @@
 """A whole model as one JAX function."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+import typing
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Literal, Protocol, TypeAlias, overload
 
 import jax
 import onnx
 
 from optimizer.errors import OptionError
 from optimizer.lowering.evaluate import dependents, evaluate, require_lowering, static_values
-from optimizer.lowering.graph import Graph, read
+from optimizer.lowering.graph import Graph, Node, read
+from optimizer.lowering.normalization import updates_statistics
 from optimizer.lowering.tensors import Tensor, is_float, traced
 
-Apply: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], dict[str, jax.Array]]
+Given: TypeAlias = Mapping[str, Tensor]
+Arrays: TypeAlias = dict[str, jax.Array]
 
 
-def to_jax(model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Apply, dict[str, jax.Array]]:
+class Apply(Protocol):
+    @overload
+    def __call__(self, params: Given, inputs: Given, key: jax.Array | None = None) -> Arrays: ...
+
+    @overload
+    def __call__(
+        self,
+        params: Given,
+        inputs: Given,
+        key: jax.Array | None = None,
+        *,
+        statistics: Literal[True],
+    ) -> tuple[Arrays, Arrays]: ...
+
+
+def to_jax(model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Apply, Arrays]:
     """Turns an ONNX model into a function that can be jitted and differentiated.
 
     Returns:
         `apply` and `params`. `apply(params, inputs)` takes and returns dicts by name. `params`
         holds the float initializers, except those that an operator needs while tracing.
+        A Dropout in training mode needs a random key as the third argument. With
+        `statistics=True`, `apply` returns the outputs and the new running statistics of each
+        BatchNormalization in training mode, under their names in `params`.
 
     Raises:
         ModelError: The model cannot be read.
@@ -39,7 +62,9 @@ def to_jax(model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Apply, dict
     trainable = [name for name, x in constants.items() if is_float(x) and name not in fixed]
     initial = {name: jax.device_put(constants.pop(name)) for name in trainable}
 
-    def apply(params: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+    def apply(
+        params: Given, inputs: Given, key: jax.Array | None = None, *, statistics: bool = False
+    ) -> Arrays | tuple[Arrays, Arrays]:
         check_inputs(graph, inputs)
         if missing := [name for name in trainable if name not in params]:
             raise OptionError(f"missing parameters: {', '.join(missing)}")
@@ -47,10 +72,26 @@ def to_jax(model: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Apply, dict
         values: dict[str, Tensor] = dict(constants)
         values.update((name, traced(x)) for name, x in given.items())
         for node in graph.nodes:
-            values.update(evaluate(node, values))
-        return {name: traced(values[name]) for name in graph.outputs}
+            values.update(evaluate(node, values, key))
+        outputs = {name: traced(values[name]) for name in graph.outputs}
+        if not statistics:
+            return outputs
+        running = _running_statistics(graph.nodes, values)
+        return outputs, {name: x for name, x in running.items() if name in given}
 
-    return apply, initial
+    return typing.cast(Apply, apply), initial
+
+
+def _running_statistics(nodes: list[Node], values: dict[str, Tensor]) -> Arrays:
+    """The statistics after a run. A layer that is used twice updates its own twice."""
+    latest: dict[str, Tensor] = {}
+    origins: dict[str, str] = {}
+    for node in filter(updates_statistics, nodes):
+        names = tuple(origins.get(name, name) for name in node.inputs[3:])
+        origins.update(zip(node.outputs[1:], names, strict=False))
+        update = dataclasses.replace(node, inputs=node.inputs[:3] + names, outputs=("", *names))
+        latest |= evaluate(update, ChainMap(latest, values))
+    return {name: jax.lax.stop_gradient(traced(x)) for name, x in latest.items()}
 
 
 def check_inputs(graph: Graph, inputs: Mapping[str, object]) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from optimizer.errors import ModelError
+from optimizer import preparation
 from optimizer.lowering.tensors import Static
-from optimizer.model import graphs
+from optimizer.model import graphs, reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,33 +49,25 @@ class Graph:
     outputs: list[str]
     opsets: dict[str, int]
     ir_version: int
-    directory: str
-    """Where external data lies."""
 
 
-def read(source: str | os.PathLike[str] | onnx.ModelProto) -> tuple[Graph, dict[str, Static]]:
+def read(source: reading.Source) -> tuple[Graph, dict[str, Static]]:
     """A model's graph and its initializers. The graph does not keep the weights alive."""
-    try:
-        if isinstance(source, onnx.ModelProto):
-            return _convert(source, "")
-        path = os.path.abspath(source)
-        return _convert(onnx.load(path, load_external_data=False), os.path.dirname(path))
-    except (OSError, DecodeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"cannot read the model: {error}") from error
-
-
-def _convert(model: onnx.ModelProto, directory: str) -> tuple[Graph, dict[str, Static]]:
-    if not model.graph.output:
-        raise ModelError("the model has no outputs")
+    stored = reading.read(source)
+    initializers = {t.name: stored.array(t) for t in stored.proto.graph.initializer}
+    del stored.proto.graph.initializer[:]
+    for tensor, _ in stored.detached():
+        tensor.CopyFrom(stored.filled(tensor))
+    stored.proto.graph.initializer.extend(onnx.TensorProto(name=name) for name in initializers)
+    model = preparation.inlined(stored).proto
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     graph = model.graph
     opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-    initializers = {t.name: numpy_helper.to_array(t, directory) for t in graph.initializer}
-    initializers |= {t.values.name: _dense(t, directory) for t in graph.sparse_initializer}
+    initializers |= {t.values.name: _dense(t) for t in graph.sparse_initializer}
     declared = [value.name for value in graph.input]
     outputs = [value.name for value in graph.output]
-    nodes = [_node(proto, opsets, directory) for proto in graphs.schedule(graph)]
+    nodes = [_node(proto, opsets) for proto in graphs.schedule(graph)]
     # Before IR 4 every initializer had to be listed as an input, which did not make it one.
     defaults = initializers.keys() & declared if model.ir_version >= 4 else set()
     return Graph(
@@ -92,16 +82,13 @@ def _convert(model: onnx.ModelProto, directory: str) -> tuple[Graph, dict[str, S
         outputs=outputs,
         opsets=opsets,
         ir_version=model.ir_version,
-        directory=directory,
     ), initializers
 
 
-def _node(source: onnx.NodeProto, opsets: Mapping[str, int], directory: str) -> Node:
-    # A view into the model would keep all of its weights in memory.
-    proto = copy.deepcopy(source)
+def _node(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
     domain = _domain(proto.domain)
     opset = opsets.get(domain, 0)
-    given = {attribute.name: _value(attribute, directory) for attribute in proto.attribute}
+    given = {attribute.name: _value(attribute) for attribute in proto.attribute}
     return Node(
         op=f"{domain}.{proto.op_type}" if domain else proto.op_type,
         opset=opset,
@@ -125,26 +112,26 @@ def _default_attributes(op: str, opset: int, domain: str) -> dict[str, Any]:
     except onnx.defs.SchemaError:
         return {}
     return {
-        name: _value(attribute.default_value, "")
+        name: _value(attribute.default_value)
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type != onnx.AttributeProto.UNDEFINED
     }
 
 
-def _value(attribute: onnx.AttributeProto, directory: str) -> Any:
+def _value(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value, directory)
+        return numpy_helper.to_array(value)
     if isinstance(value, onnx.SparseTensorProto):
-        return _dense(value, directory)
+        return _dense(value)
     return value
 
 
-def _dense(tensor: onnx.SparseTensorProto, directory: str) -> Static:
-    values = numpy_helper.to_array(tensor.values, directory)
-    indices = numpy_helper.to_array(tensor.indices, directory)
+def _dense(tensor: onnx.SparseTensorProto) -> Static:
+    values = numpy_helper.to_array(tensor.values)
+    indices = numpy_helper.to_array(tensor.indices)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     if indices.ndim == 1:
         dense.flat[indices] = values

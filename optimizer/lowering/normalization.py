@@ -49,18 +49,26 @@ def group_norm(node: Node, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return (y * scale.reshape(groups, -1, 1) + bias.reshape(groups, -1, 1)).reshape(x.shape)
 
 
+def updates_statistics(node: Node) -> bool:
+    """Whether the node is a BatchNormalization in training mode."""
+    # Before opset 14, asking for the running statistics is what selects training.
+    training = node.attrs.get("training_mode", any(node.outputs[1:]))
+    return node.op == "BatchNormalization" and bool(training)
+
+
 @lowers("BatchNormalization")
 def batch_norm(
     node: Node, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
 ) -> list[Tensor]:
     running: list[Tensor] = []
-    # Before opset 14, asking for the running statistics is what selects training.
-    if node.attrs.get("training_mode", any(node.outputs[1:])):
+    if updates_statistics(node):
         axes, momentum = (0, *range(2, x.ndim)), node.attrs["momentum"]
         batch = widen(x).mean(axes), widen(x).var(axes)
         for old, new in zip((mean, variance), batch, strict=True):
             running.append(cast(old * momentum + new * (1 - momentum), old.dtype))
         mean, variance = batch
+        if node.opset < 14:
+            running += [cast(saved, x.dtype) for saved in batch]
 
     def spread(p: Tensor) -> Tensor:
         return p.reshape(p.shape + (1,) * (x.ndim - 1 - p.ndim))

@@ -6,7 +6,7 @@ Since each node joins the earliest region possible, there are as few as the boun
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,17 @@ import jax
 import numpy as np
 
 from optimizer.errors import LoweringError
+from optimizer.lowering.backward import with_backward
 from optimizer.lowering.boundary import Container, run_in_onnxruntime, to_host
-from optimizer.lowering.evaluate import check, evaluate, is_static, lowering_of, static_values
+from optimizer.lowering.evaluate import (
+    check,
+    dependents,
+    evaluate,
+    is_dropping,
+    is_static,
+    lowering_of,
+    static_values,
+)
 from optimizer.lowering.function import check_inputs
 from optimizer.lowering.graph import Node, read
 from optimizer.lowering.tensors import is_float, is_tensor
@@ -45,17 +54,30 @@ class Program:
     """A model with its constant subgraphs computed and its weights on the device.
 
     It works with JAX's 64-bit types on, so that values cross a boundary in their own type.
+
+    With `train`, nothing that follows from a parameter is computed ahead, and each region also
+    computes the parameters' gradients. With `part` as well, it computes those of the float inputs.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, train: bool = False, part: bool = False) -> None:
         self._graph, initializers = read(path)
         self._static = static_values(self._graph.nodes, self._graph.inputs)
-        defaults = {name: initializers.pop(name) for name in self._graph.defaults}
+        parameters = {
+            name
+            for name, x in initializers.items()
+            if train and is_float(x) and x.ndim and name not in self._static
+        }
+        variables = {name: initializers.pop(name) for name in self._graph.defaults | parameters}
+        nodes = self._graph.nodes
+        statistics = {name for n in nodes if n.op == "BatchNormalization" for name in n.inputs[3:]}
+        sources = parameters.union(self._graph.inputs if train and part else ())
+        self._differentiated = dependents(nodes, sources) - statistics if train else set()
+        self._train = train
         self._constants: dict[str, Any] = initializers
         self._nodes: list[Node] = []
         with jax.enable_x64(True):
             self._fold()
-            self._constants |= defaults
+            self._constants |= variables
             self._upload(self._constants, list(self._constants))
 
     def run(self, feed: Mapping[str, Any]) -> Execution:
@@ -82,7 +104,7 @@ class Program:
         last_reader = {name: node for node in self._graph.nodes for name in node.reads}
         kept = set(self._graph.outputs)
         for node in self._graph.nodes:
-            if node.is_random or not _is_ready(node, values):
+            if node.is_random or not _is_ready(node, values) or is_dropping(node, values):
                 self._nodes.append(node)
                 kept.update(node.reads)
                 continue
@@ -142,12 +164,14 @@ class Program:
         static: dict[str, Any] = {}
 
         def region(*arguments: jax.Array) -> dict[str, jax.Array]:
+            rest.clear()
+            key = arguments[-1] if self._train else None
             made: dict[str, Any] = {}
-            scope = ChainMap(made, dict(zip(names, arguments, strict=True)), values)
+            scope = ChainMap(made, dict(zip(names, arguments, strict=False)), values)
             for node in pending:
                 if _is_ready(node, scope):
                     try:
-                        made.update(evaluate(node, scope))
+                        made.update(evaluate(node, scope, key))
                         continue
                     except LoweringError:
                         refused.add(node)
@@ -158,12 +182,16 @@ class Program:
             return {name: y for name, y in results.items() if name not in static}
 
         arguments = [values[name] for name in names]
-        trace = jax.jit(region).trace(*arguments)
-        values.update(static)
+        function: Callable[..., dict[str, jax.Array]] = region
+        if self._train:
+            positions = [i for i, name in enumerate(names) if name in self._differentiated]
+            function, arguments = with_backward(region, [*arguments, jax.random.key(0)], positions)
+        trace = jax.jit(function).trace(*arguments)
         if trace.out_info:
-            function = trace.lower().compile()
-            values.update((name, y.block_until_ready()) for name, y in function(*arguments).items())
-            execution.regions.append(Region(function, arguments))
+            compiled = trace.lower().compile()
+            values.update((name, y.block_until_ready()) for name, y in compiled(*arguments).items())
+            execution.regions.append(Region(compiled, arguments))
+        values.update(static)
         return rest, refused
 
 

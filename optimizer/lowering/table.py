@@ -22,6 +22,8 @@ class Lowering:
     """Inputs that stay in NumPy when they are known, as a JAX user would write a literal."""
     shape_only: tuple[int, ...] = ()
     """Inputs of which only the shape and the type are read."""
+    keyed: bool = False
+    """Whether the rule takes the keyword `key`: the run's random key, or None if it has none."""
 
 
 LOWERINGS: dict[str, Lowering] = {}
@@ -32,11 +34,12 @@ def lowers(
     static: tuple[int, ...] = (),
     literal: tuple[int, ...] = (),
     shape_only: tuple[int, ...] = (),
+    keyed: bool = False,
 ) -> Callable[[_R], _R]:
     """Enters the decorated function in the table as the rule of the given operators."""
 
     def enter(rule: _R) -> _R:
-        LOWERINGS.update(dict.fromkeys(ops, Lowering(rule, static, literal, shape_only)))
+        LOWERINGS.update(dict.fromkeys(ops, Lowering(rule, static, literal, shape_only, keyed)))
         return rule
 
     return enter

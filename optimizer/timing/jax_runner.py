@@ -41,10 +41,13 @@ class JaxRunner:
 
     A node that JAX cannot express is a boundary between regions. ONNX Runtime computes it once, and
     it adds nothing to the time.
+
+    With `train`, a run is the forward and the backward pass. The inputs of a `part` of a model
+    need gradients too, whereas those of a whole model do not.
     """
 
-    def __init__(self, path: str) -> None:
-        self._program = Program(path)
+    def __init__(self, path: str, train: bool = False, *, part: bool = True) -> None:
+        self._program = Program(path, train=train, part=part)
 
     def prepare(self, feed: dict[str, npt.NDArray[Any]]) -> Callable[[], float]:
         """Compiles for this feed and warms up. Each call of the result gives one run's seconds."""
