@@ -215,7 +215,7 @@ class Algebra:
                 names = {name: self.fresh() for name in t.bound}
                 moved = {old: sizes.symbol(new) for old, new in names.items()}
                 t = substitute(t._replace(bound=()), moved)._replace(bound=tuple(names.values()))
-            factors = tuple(sorted(s.factors + t.factors, key=repr))
+            factors = tuple(sorted(_with_one_power(s.factors + t.factors), key=repr))
             return Summand(s.bound + t.bound, s.guard | t.guard, factors)
 
         pairs = itertools.product(a.summands.items(), b.summands.items())
@@ -230,11 +230,22 @@ class Algebra:
                 for f in summand.factors:
                     if isinstance(f, Call) and f.function == "recip":
                         inverse = f.args[0]
+                    elif isinstance(f, Call) and f.function == "exp":
+                        inverse = self.call("exp", self.call("neg", *f.args))
                     else:
                         inverse = Element.of(Call("recip", (Element.of(f),)))
                     result = self._multiply(result, inverse)
                 return result
         return Element.of(Call("recip", (a,)))
+
+
+def _with_one_power(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
+    """The same product, by `exp(a) * exp(b) = exp(a + b)`."""
+    powers = [f for f in factors if isinstance(f, Call) and f.function == "exp"]
+    if len(powers) < 2:
+        return factors
+    merged = Call("exp", (joined(power.args[0] for power in powers),))
+    return (*(f for f in factors if f not in powers), merged)
 
 
 def _bind(body: Callable[[int], Element], k: int) -> Callable[[], Element]:

@@ -51,7 +51,7 @@ def test_false_rule_cannot_serve_as_an_axiom(run):
         ("a + b = b + a", 0, ["proved", "exact"]),
         ("(a @ b) * c => a @ (b * c)", 1, ["refuted", "c = ", "if dim(c, -2) == 1"]),
         ("a @ b => a if rank(a) == 0", 1, ["vacuous"]),
-        ("exp(a) * exp(b) => exp(a + b)", 1, ["unknown"]),
+        ("tanh(neg(a)) => neg(tanh(a))", 1, ["unknown"]),
     ],
 )
 def test_prove(run, rule, code, words):

@@ -43,6 +43,7 @@ def prove_values(rule: Rule, case: Case, solver: Solver, *, exact: bool) -> None
     nonzero = {name for name, v in case.env.items() if isinstance(v, Tensor) and v.nonzero}
     if not exact:
         nonzero |= {term.name for term in floats.divided_by(rule) if isinstance(term, Name)}
+    named = floats.functions_in(*rule.left, *rule.right)
     for left, right in zip(rule.left, rule.right, strict=True):
         slots = max(len(shapes(left).dims), len(shapes(right).dims))
         dims = [shapes(left).dim(axis) for axis in range(-slots, 0)]
@@ -50,7 +51,9 @@ def prove_values(rule: Rule, case: Case, solver: Solver, *, exact: bool) -> None
         answers = []
         for order, unroll in _STRATEGIES[: 1 if exact else None]:
             for index, a, b in _elements(left, right, shapes, start, exact, unroll):
-                comparison = Comparison(solver, exact=exact, order=order, nonzero=nonzero)
+                comparison = Comparison(
+                    solver, exact=exact, order=order, nonzero=nonzero, named=named
+                )
                 inside = solver.condition(all_of(map(within, index, dims)))
                 answer = solver.check(inside, comparison.differ(a, b), *comparison.facts)
                 if answer != "unsat":

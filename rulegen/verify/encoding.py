@@ -12,7 +12,7 @@ are equal or their summands differ somewhere.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from fractions import Fraction
 
 from rulegen import sizes
@@ -30,6 +30,12 @@ _OVER_REALS = {
     "maximum": "(ite (> {0} {1}) {0} {1})",
     "minimum": "(ite (> {0} {1}) {1} {0})",
     "#id": "{0}",
+}
+# What is known of `y = f(x)`. The root of a negative number is some number, the same each time.
+_LAWS = {
+    "recip": "(ite (= {x} 0.0) (= {y} 0.0) (= (* {x} {y}) 1.0))",
+    "exp": "(and (> {y} 0.0) (=> (= {x} 0.0) (= {y} 1.0)))",
+    "sqrt": "(=> (>= {x} 0.0) (and (>= {y} 0.0) (= (* {y} {y}) {x})))",
 }
 
 
@@ -90,8 +96,18 @@ def opened(summand: Summand, witnesses: str, order: int) -> Summand:
 class Comparison:
     """Builds the assertions which say that two elements differ."""
 
-    def __init__(self, solver: Solver, *, exact: bool, order: int, nonzero: set[str]) -> None:
+    def __init__(
+        self,
+        solver: Solver,
+        *,
+        exact: bool,
+        order: int,
+        nonzero: set[str],
+        named: Collection[object] = (),
+    ) -> None:
+        """Laws are stated only for the `named` functions: inside a norm they would only cost."""
         self.solver, self.exact, self.order, self.nonzero = solver, exact, order, nonzero
+        self._laws = {f: law for f, law in _LAWS.items() if f == "recip" or f in named}
         self.facts: list[str] = []
         self._terms: dict[Factor, tuple[str, list[Element]]] = {}
         self._compared: set[tuple[Element, Element]] = set()
@@ -168,10 +184,8 @@ class Comparison:
         if function in ("add", "mul"):
             args = [_OVER_REALS[pick].format(*args) for pick in ("minimum", "maximum")]
         value = self._apply(("function", str(function)), "Real", args)
-        if function == "recip" and not self.exact:
-            self.facts.append(
-                f"(ite (= {args[0]} 0.0) (= {value} 0.0) (= (* {args[0]} {value}) 1.0))"
-            )
+        if function in self._laws and not self.exact:
+            self.facts.append(self._laws[function].format(x=args[0], y=value))
         return value
 
     def _apply(self, key: object, sort: str, args: list[str]) -> str:

@@ -13,6 +13,11 @@ def _function(term: Term) -> object:
     return getattr(term.attrs[0], "value", None) if known and isinstance(term, Node) else None
 
 
+def functions_in(*terms: Term) -> list[object]:
+    """The name of each elementwise function that the terms spell out."""
+    return [function for node in nodes_in(*terms) if (function := _function(node))]
+
+
 def _divisors(terms: tuple[Term, ...]) -> Iterator[Term]:
     return (node.args[-1] for node in nodes_in(*terms) if _function(node) in ("div", "recip"))
 
@@ -60,10 +65,12 @@ def inexact_kind(rule: Rule) -> Kind:
     nodes = nodes_in(*rule.left, *rule.right)
     operands = [arg for node in nodes_in(*rule.left) for arg in node.args]
     repeats = len(operands) > len(set(operands))
+    left, right = functions_in(*rule.left), functions_in(*rule.right)
     risky = (
         set(tensors_in(*rule.left)) != set(tensors_in(*rule.right))
         or any(node.op.adds_zeros or _function(node) in ("div", "recip") for node in nodes)
         or any(node.op.name == "scalar" and node.attrs == (Literal(0),) for node in nodes)
+        or any(left.count(f) != right.count(f) for f in ("exp", "sqrt"))
         or (repeats and any(_function(node) in ("sub", "neg") for node in nodes))
     )
     return Kind.FINITE if risky else Kind.REALS

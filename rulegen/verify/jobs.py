@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterator, Sequence
 
 from rulegen.conditions import Condition
@@ -35,6 +36,22 @@ def attempt(rule: Rule, axioms: tuple[Rule, ...] = ()) -> Rule | None:
     from rulegen.verify import prover
 
     return prover.attempt(rule, axioms)
+
+
+def attempt_within(seconds: float, rule: Rule) -> Rule | None:
+    """`attempt`, for a worker: the process ends once it has taken that much processor time.
+
+    Unlike the clock on the wall, that does not depend on what else the machine is doing.
+    """
+    from rulegen.verify import prover
+
+    if not hasattr(signal, "setitimer"):
+        return prover.attempt(rule, ())
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        return prover.attempt(rule, ())
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:

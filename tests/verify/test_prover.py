@@ -33,6 +33,10 @@ FALSE = {
     "sum of a broadcast": "sum(k, a) + sum(k, b) => sum(k, a + b)",
     "any function adds": "map(f, a) + map(f, b) => map(f, a + b)",
     "wrong beyond rank 2": "sum(k, a @ b) => a @ sum(k, b) if k != -2",
+    "exp adds": "exp(a) + exp(b) => exp(a + b)",
+    "exp multiplies": "exp(a) * exp(b) => exp(a * b)",
+    "root of a square": "sqrt(a * a) => a",
+    "roots of negative factors": "sqrt(a * b) => sqrt(a) * sqrt(b)",
 }
 TRUE = {
     "(a @ b) @ c <=> a @ (b @ c)": Kind.REALS,
@@ -40,6 +44,10 @@ TRUE = {
     "(a - b) + b => a if covers(a, b)": Kind.FINITE,
     "(a * b) / b => a if covers(a, b)": Kind.FINITE,
     "concat(k, map(f, a), map(f, b)) <=> map(f, concat(k, a, b))": Kind.EXACT,
+    "exp(a) * exp(b) <=> exp(a + b)": Kind.FINITE,
+    "exp(a) / exp(b) => exp(a - b)": Kind.FINITE,
+    "relu(exp(a)) => exp(a)": Kind.REALS,
+    "sqrt(a * a) => abs(a)": Kind.FINITE,
     "a + b => b + a": Kind.EXACT,
     MERGE.format(1) + IMAGES: Kind.EXACT,
 }

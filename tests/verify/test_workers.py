@@ -4,6 +4,7 @@ import time
 import pytest
 
 import rulegen
+from rulegen.verify import jobs
 from rulegen.workers import Pool, Worker, WorkerLost
 
 
@@ -29,3 +30,11 @@ def test_proof_that_does_not_end_is_unknown():
     verdict = rulegen.prove(rule, timeout=2)
     assert isinstance(verdict, rulegen.Unknown)
     assert "killed" in verdict.reason
+
+
+def test_attempt_ends_when_its_processor_time_is_spent():
+    rule = rulegen.parse_rule("(a @ b) @ c => a @ (b @ c)")
+    with Worker() as worker:
+        with pytest.raises(WorkerLost):
+            worker.call(jobs.attempt_within, 0.001, rule)
+        assert worker.call(jobs.attempt_within, 60, rule) is not None
