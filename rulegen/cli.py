@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,6 +54,16 @@ def generate(
     ops: Annotated[
         str, typer.Option(help="Operators and sets (default, taso, all), with commas between.")
     ] = "default",
+    models: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--from", metavar="MODEL.onnx", help="Take its subgraphs as left sides. Repeatable."
+        ),
+    ] = None,
+    known: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE_OR_DIR", help="Skip what these rules derive. Repeatable."),
+    ] = None,
     seed: Seed = 0,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
@@ -60,19 +71,42 @@ def generate(
     """Find rules by enumeration, prove them and write them. An interrupted run resumes."""
     from rulegen import database
     from rulegen.generate import command, pipeline, vocabulary
+    from rulegen.generate.models import subgraphs_in
 
+    if models and ops != "default":
+        raise RulegenError("--ops does not go with --from, which takes the models' own operators")
     settings = pipeline.Settings(depth, vocabulary.chosen(map(str.strip, ops.split(","))), seed)
-    start = time.monotonic()
+    start, folder = time.monotonic(), out or database.SHIPPED
+    if models:
+        settings = replace(settings, subgraphs=subgraphs_in(models, depth))
+    if known:
+        settings = command.knowing(settings, known, folder)
     with _pool(jobs, scheduler) as pool, _progress() as progress:
-        outcome = command.run(settings, out or database.SHIPPED, pool, progress)
+        outcome = command.run(settings, folder, pool, progress)
     if outcome.resumed:
         print(f"Resumed after {outcome.resumed:,} tasks of an interrupted run.")
-    for stage, meaning in pipeline.STAGES.items():
+    for stage, meaning in pipeline.stages_of(settings).items():
         print(f"{outcome.counts[stage]:>11,}  {meaning}")
     if outcome.lost:
         print(f"{outcome.lost} tasks hung or crashed, and their candidates were left out.")
-    folder = out or database.SHIPPED
     print(f"Wrote {len(outcome.files)} files to {folder} in {time.monotonic() - start:.0f} s.")
+
+
+@app.command()
+def prune(
+    folder: Annotated[
+        Path | None, typer.Argument(help="A folder of rule files.", show_default="rules_db")
+    ] = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Delete the generated rules that a folder's other rules reach in three rounds."""
+    from rulegen import database
+    from rulegen.generate import census
+
+    with _pool(jobs, scheduler) as pool, _progress() as progress:
+        dropped = census.prune(folder or database.SHIPPED, pool, progress)
+    print(*(rule.name for rule in dropped), f"Deleted {len(dropped)} generated rules.", sep="\n")
 
 
 @app.command()

@@ -23,7 +23,7 @@ from rulegen.generate.graphs import (
     renamed,
     size_of,
 )
-from rulegen.generate.vocabulary import ENTRIES, SCALARS
+from rulegen.generate.vocabulary import ENTRIES, SCALARS, Attrs
 from rulegen.generate.worlds import World
 from rulegen.numbers import Array
 
@@ -48,9 +48,8 @@ def candidates_of(world: World, depth: int, seed: int) -> Found:
         fresh.append({graph: -np.abs(value) for graph, value in fresh[0].items()})
     seen = set()
     candidates = []
-    for left, right in _matches(enumeration, depth):
-        counts["matched"] += 1
-        if _is_special(left, right):
+    for left, right in _matches(enumeration, depth, counts):
+        if _is_special(left, right) or _is_instance(left, right, enumeration, rng):
             continue
         counts["general"] += 1
         options = [renamed(left, right)]
@@ -86,6 +85,25 @@ def _is_special(left: Side, right: Side) -> bool:
     return cancels or all(len(side) > len(set(side)) for side in reads)
 
 
+def _is_instance(
+    left: Side, right: Side, enumeration: Enumeration, rng: np.random.Generator
+) -> bool:
+    """Whether four operators only restate a smaller equality, with a subgraph for an input.
+
+    Smaller pairs are few enough to be left to the e-graph, which also asks for a proved rule.
+    """
+    shared = [part for part in parts(left) if part.args and part in parts(right)]
+    if not shared or len(left) > 1 or size_of(left) < 4:
+        return False
+    numbers, count = enumeration.numbers, len(enumeration.world.inputs)
+    inputs = {Graph(INPUT, (n,)): enumeration.values[n] for n in range(count)}
+    for part in dict.fromkeys(shared):
+        stand_in = numbers.draw(rng, evaluate(part, numbers, dict(inputs)).shape)
+        if agree_on(left, right, numbers, {**inputs, part: stand_in}):
+            return True
+    return False
+
+
 def tier(candidate: Candidate) -> tuple[int, ...]:
     """Its size, then how special it is: how often it repeats an input or a permutation."""
     left, right, _ = candidate
@@ -103,27 +121,40 @@ def _order(candidate: Candidate) -> tuple[object, ...]:
     return tier(candidate), late, left, right
 
 
-def _matches(enumeration: Enumeration, depth: int) -> Iterator[tuple[Side, Side]]:
+def _matches(
+    enumeration: Enumeration, depth: int, counts: Counter[str]
+) -> Iterator[tuple[Side, Side]]:
+    """The pairs that are the world's business. It counts them, but skips most special ones.
+
+    There are millions at depth 4, so they are sifted as arrays before any becomes a `Graph`.
+    """
+    world = enumeration.world
     about = {
         (entry.op, name if entry.op in ("map", "zip") else None)
-        for name in enumeration.world.about
+        for name in world.about
         if name != SCALARS
         for entry in [ENTRIES[name]]
     }
 
-    def relevant(side: Side) -> bool:
-        return any(
-            (part.op, part.attrs[0] if part.op in ("map", "zip") else None) in about
-            for part in parts(side)
-        )
+    def is_about(op: str, attrs: Attrs) -> bool:
+        return (op, attrs[0] if op in ("map", "zip") else None) in about
 
-    for first, *others in enumeration.classes():
-        needed, counts = set(inputs_of((first,))), relevant((first,))
-        for other in others:
-            if needed and needed <= set(inputs_of((other,))) and (counts or relevant((other,))):
-                yield (other,), (first,)
-    if "split" in enumeration.world.about + enumeration.world.others:
-        yield from (pair for pair in _splits(enumeration, depth) if relevant(pair[0]))
+    # A byte for each input says how often a graph reads it.
+    reads = enumeration.total(lambda op, attrs: 256 ** attrs[0] if op == INPUT else 0)
+    inputs = (reads.view(np.uint8) > 0).view(reads.dtype)
+    relevant = enumeration.total(is_about) > 0
+    others, firsts = enumeration.pairs()
+    matched = (inputs[firsts] != 0) & (inputs[firsts] & ~inputs[others] == 0)
+    matched &= relevant[firsts] | relevant[others]
+    counts["matched"] += int(matched.sum())
+    once = reads == inputs
+    wanted = matched & (once[firsts] | once[others])
+    for other, first in zip(others[wanted].tolist(), firsts[wanted].tolist(), strict=True):
+        yield (enumeration.graph(other),), (enumeration.graph(first),)
+    for pair in _splits(enumeration, depth) if "split" in world.about + world.others else ():
+        if any(is_about(*part[:2]) for part in parts(pair[0])):
+            counts["matched"] += 1
+            yield pair
 
 
 def _splits(enumeration: Enumeration, depth: int) -> Iterator[tuple[Side, Side]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +36,14 @@ def _journal_path(settings: Settings, folder: Path) -> Path:
         digest.update(source.read_bytes())
     cache = os.environ.get("RULEGEN_CACHE_DIR") or platformdirs.user_cache_dir("rulegen")
     return Path(cache) / "generator" / f"{digest.hexdigest()[:24]}.journal"
+
+
+def knowing(settings: Settings, paths: Sequence[Path], folder: Path) -> Settings:
+    """With the rules of `paths` as known, apart from those that the run is going to replace."""
+    own = {path.resolve() for path in output.earlier_files(replace(settings, known=()), folder)}
+    files = (file for path in paths for file in database.rule_files(path))
+    rules = database.load(file for file in files if file.resolve() not in own)
+    return replace(settings, known=tuple(rules))
 
 
 def run(

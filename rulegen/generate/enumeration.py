@@ -12,7 +12,7 @@ import itertools
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,19 +72,23 @@ class Enumeration:
     def count(self) -> int:
         return self._starts[-1]
 
-    def classes(self) -> Iterator[list[Graph]]:
-        """The classes with more than one member, each with its representative first."""
+    def pairs(self) -> tuple[Array, Array]:
+        """The number of each graph that is not the first of its class, and that of the first."""
         fingerprints = np.concatenate([block.fingerprints for block in self._blocks])
         order = np.argsort(fingerprints, kind="stable")
         ordered = fingerprints[order]
-        edges = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1], True])
-        for start in np.flatnonzero(np.diff(edges) > 1):
-            yield list(map(self._graph, order[edges[start] : edges[start + 1]].tolist()))
+        leads = np.r_[True, ordered[1:] != ordered[:-1]]
+        return order[~leads], order[leads][np.cumsum(leads)[~leads] - 1]
+
+    def total(self, count: Callable[[str, Attrs], int]) -> Array:
+        """For every graph, the sum of `count` over its operators and inputs, repeats included."""
+        known = np.array([sum(count(*p[:2]) for p in parts([g])) for g in self.representatives])
+        return np.concatenate([known[b.operands].sum(1) + count(*b[:2]) for b in self._blocks])
 
     def equal_to(self, value: Array) -> list[Graph]:
         (wanted,), _ = self.fingerprints(value[None])
         fingerprints = np.concatenate([block.fingerprints for block in self._blocks])
-        return list(map(self._graph, np.flatnonzero(fingerprints == wanted).tolist()))
+        return list(map(self.graph, np.flatnonzero(fingerprints == wanted).tolist()))
 
     def fingerprints(self, stack: Array, *, uniform: bool = False) -> tuple[Array, Array]:
         """A 64-bit hash of each tensor, and whether it is worth keeping.
@@ -97,7 +101,7 @@ class Enumeration:
         hashes = integers.astype(np.uint64) @ np.resize(self._weights, integers.shape[1])
         return hashes + salt, defined.all(1) & (varies | uniform)
 
-    def _graph(self, index: int) -> Graph:
+    def graph(self, index: int) -> Graph:
         number = bisect.bisect_right(self._starts, index) - 1
         block = self._blocks[number]
         operands = block.operands[index - self._starts[number]].tolist()
@@ -143,7 +147,7 @@ class Enumeration:
             for entry in self._entries
             if OPS[entry.op].arity == len(shapes)
             for attrs in entry.attributes(self.world.axes, *shapes)
-            if (result := _result(entry.op, attrs, shapes)) is not None
+            if (result := result_shape(entry.op, attrs, shapes)) is not None
         }
 
     def _admit(
@@ -182,15 +186,25 @@ class Enumeration:
             yield from self._sharing(size)
 
     def _sharing(self, size: int) -> Iterator[tuple[tuple[Dims, ...], Array]]:
-        """Pairs in which one operand is a part of the other, and so costs nothing more."""
-        numbers = {graph: number for number, graph in enumerate(self.representatives)}
+        """Pairs that have `size - 1` operators in all only because they share some."""
         pairs: dict[tuple[Dims, ...], dict[tuple[int, int], None]] = defaultdict(dict)
+        for first, second in self._overlapping(size):
+            for a, b in ((first, second), (second, first)):
+                pairs[self.values[a].shape, self.values[b].shape][a, b] = None
+        return ((shapes, np.array(list(found))) for shapes, found in pairs.items())
+
+    def _overlapping(self, size: int) -> Iterator[tuple[int, int]]:
+        """One is a part of the other or, with three operators in all, both build on a third."""
+        numbers = {graph: number for number, graph in enumerate(self.representatives)}
         for whole in itertools.chain.from_iterable(self._levels[size - 1].values()):
             for part in parts([self.representatives[whole]]):
                 if part.args:
-                    for a, b in ((whole, numbers[part]), (numbers[part], whole)):
-                        pairs[self.values[a].shape, self.values[b].shape][a, b] = None
-        return ((shapes, np.array(list(found))) for shapes, found in pairs.items())
+                    yield whole, numbers[part]
+        users: dict[Graph, list[int]] = defaultdict(list)
+        for user in itertools.chain.from_iterable(self._levels[2].values()) if size == 4 else ():
+            users[next(arg for arg in self.representatives[user].args if arg.args)].append(user)
+        for group in users.values():
+            yield from itertools.combinations(group, 2)
 
 
 def _first_of_their_shape(inputs: Sequence[Dims]) -> Array:
@@ -200,7 +214,7 @@ def _first_of_their_shape(inputs: Sequence[Dims]) -> Array:
     return np.array([m > 0 and all(m >> i & 1 >= m >> j & 1 for i, j in twins) for m in masks])
 
 
-def _result(op: str, attrs: Attrs, shapes: tuple[Dims, ...]) -> Dims | None:
+def result_shape(op: str, attrs: Attrs, shapes: tuple[Dims, ...]) -> Dims | None:
     try:
         shape, valid = shape_of(OPS[op], attrs, tuple(map(Shape.of, shapes)))
     except Invalid:

@@ -23,7 +23,7 @@ from rulegen.verify.refute import counterexample
 from rulegen.workers import Worker, WorkerLost
 
 _EXAMPLES = 4
-_PROVER, _PROOF_SECONDS = Worker(), 5
+_PROVER, _PROOF_SECONDS, _BACKSTOP_SECONDS = Worker(), 5, 60
 _PATTERNED = ("identity_matrix", "identity_kernel", "mean_kernel")
 """Rules remove these constants, and make none."""
 _FAR = Limits(rounds=5, nodes=250)
@@ -49,6 +49,9 @@ def _is_useful(left: Side, right: Side) -> bool:
         return False
     if any(part.op in _PATTERNED for part in parts(right)):
         return False
+    before, after = (sum(p.attrs == ("exp",) for p in parts(side)) for side in (left, right))
+    if after > before:
+        return False  # `exp(a) * exp(b)` can overflow where `exp(a + b)` does not.
     if len(left) > 1 or size_of(right) <= size_of(left):
         return True
     return (
@@ -101,7 +104,7 @@ def _proof(guess: Rule, example: Env, *, wide: bool) -> Rule | None:
     rule = without_pinned(guess)
     rule = replace(rule, scope=scope_for(rule, example, wide=wide))
     try:
-        return _PROVER.call(jobs.attempt, rule, timeout=_PROOF_SECONDS)
+        return _PROVER.call(jobs.attempt_within, _PROOF_SECONDS, rule, timeout=_BACKSTOP_SECONDS)
     except WorkerLost:
         return None
 

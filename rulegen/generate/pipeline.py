@@ -10,6 +10,8 @@ from rulegen import database
 from rulegen.errors import RulegenError
 from rulegen.generate import pruning, spelling, vocabulary
 from rulegen.generate.candidates import candidates_of, merged
+from rulegen.generate.derivation import Instance
+from rulegen.generate.equivalents import equivalents
 from rulegen.generate.graphs import Candidate
 from rulegen.generate.runner import Runner
 from rulegen.generate.worlds import worlds_for
@@ -20,6 +22,7 @@ from rulegen.verify import jobs
 from rulegen.verify.verdicts import Proved
 
 STAGES = {
+    "subgraphs": "kinds of subgraph in the models",
     "enumerated": "graphs enumerated",
     "matched": "pairs with equal fingerprints",
     "general": "without plain special cases",
@@ -33,6 +36,7 @@ STAGES = {
     "any rank": "  proved for every rank, size and attribute",
     "over axioms": "  proved over the axioms",
 }
+_ONLY_FROM_MODELS, _ONLY_IN_WORLDS = ("subgraphs",), ("general", "distinct")
 _SPELT_WITH = {"sub": ("add", "neg"), "div": ("mul", "recip"), "slice": ("concat",)}
 
 
@@ -43,20 +47,38 @@ class Settings:
     depth: int = 3
     ops: tuple[str, ...] = vocabulary.chosen(["default"])
     seed: int = 0
+    subgraphs: tuple[Instance, ...] | None = None
+    """If given, these are the left sides, and `ops` does not apply."""
+    known: tuple[Rule, ...] | None = None
+    """What these rules derive is not learned."""
+
+
+def stages_of(settings: Settings) -> dict[str, str]:
+    """Those of `STAGES` that a run with these settings has."""
+    absent = _ONLY_FROM_MODELS if settings.subgraphs is None else _ONLY_IN_WORLDS
+    return {stage: meaning for stage, meaning in STAGES.items() if stage not in absent}
 
 
 def generate(settings: Settings, runner: Runner) -> tuple[list[Rule], Counter[str]]:
     """The rules, and the count at each of `STAGES`."""
     counts: Counter[str] = Counter()
     candidates = _candidates(settings, runner, counts)
-    return rules_from(candidates, runner, settings.seed, counts), counts
+    given = [rule for rule in settings.known or () if not rule.axiom]
+    return rules_from(candidates, runner, settings.seed, counts, given), counts
 
 
 def _candidates(settings: Settings, runner: Runner, counts: Counter[str]) -> list[Candidate]:
-    calls = [(world, settings.depth, settings.seed) for world in worlds_for(settings.ops)]
+    calls: list[tuple[object, ...]]
+    if settings.subgraphs is None:
+        calls = [(world, settings.depth, settings.seed) for world in worlds_for(settings.ops)]
+        results = runner.results(candidates_of, calls, timeout=None)
+    else:
+        counts["subgraphs"] = len(settings.subgraphs)
+        calls = [(subgraph, settings.seed) for subgraph in settings.subgraphs]
+        results = runner.results(equivalents, calls, timeout=None)
     candidates = []
     runner.progress("Fingerprinting", 0, len(calls))
-    for done, found in enumerate(runner.results(candidates_of, calls, timeout=None), 1):
+    for done, found in enumerate(results, 1):
         if found is None:
             raise RulegenError(
                 "a worker died while fingerprinting, probably for lack of memory; "

@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rulegen.generate.census import is_reached
+from rulegen import database
+from rulegen.generate import output
+from rulegen.generate.census import is_reached, prune
+from rulegen.generate.pipeline import Settings
 from rulegen.syntax import parse_rules
+from rulegen.workers import Pool
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "taso_coverage.py"
 
@@ -34,3 +38,17 @@ def test_coverage_counts_true_classes_and_derives_no_false_one(tmp_path):
 def test_special_case_is_reached_and_the_general_rule_is_not():
     rules = tuple(parse_rules("any: a + b => b + a  special: relu(a) + b => b + relu(a)"))
     assert [is_reached(rule, rules) for rule in rules] == [False, True]
+
+
+def test_pruning_spares_authored_rules_and_one_of_each_pair(tmp_path):
+    authored = "any: a + b => b + a  special: relu(a) + b => b + relu(a)"
+    (tmp_path / "mine.rules").write_text(authored)
+    output.write(parse_rules("again: x + y => y + x  one: a * b => b * a"), Settings(1), tmp_path)
+    output.write(parse_rules("one: a * b => b * a  two: x * y => y * x"), Settings(2), tmp_path)
+    with Pool(1) as pool:
+        assert [rule.name for rule in prune(tmp_path, pool)] == ["two", "again"]
+        assert prune(tmp_path, pool) == []
+    assert (tmp_path / "mine.rules").read_text() == authored
+    (left,) = tmp_path.glob("generated.*")
+    assert [left] == output.earlier_files(Settings(1), tmp_path)
+    assert [rule.name for rule in database.load([left])] == ["one"]

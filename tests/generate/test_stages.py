@@ -12,7 +12,7 @@ from rulegen.generate.arithmetic import MODULAR, PRIME
 from rulegen.generate.candidates import candidates_of
 from rulegen.generate.derivation import Instance
 from rulegen.generate.enumeration import Enumeration
-from rulegen.generate.graphs import INPUT, Graph, evaluate
+from rulegen.generate.graphs import INPUT, Graph, evaluate, renamed, size_of
 from rulegen.generate.rulebook import book_of
 from rulegen.generate.spelling import paired, statement_of
 from rulegen.generate.worlds import WORLDS, World
@@ -64,6 +64,29 @@ def test_only_the_ordered_pass_knows_relu(ordered):
 def test_renamings_count_once():
     found = candidates_of(World("test", ((3, 3),) * 4, (), ("add", "matmul")), 1, seed=0)
     assert [c[:2] for c in found.candidates] == [instance("a + b => b + a", a=(), b=())[:2]]
+
+
+def test_depth_four_has_graphs_whose_operands_share_a_subgraph():
+    world = World("test", ((3, 3),) * 2, (), ("matmul", "generic"))
+    enumeration = Enumeration(world, 4, np.random.default_rng(0))
+    (wanted,) = instance('map("generic", a @ b) @ (b @ (a @ b)) => a', a=(3, 3), b=(3, 3)).left
+    inputs = {Graph(INPUT, (n,)): enumeration.values[n] for n in range(2)}
+    assert enumeration.equal_to(evaluate(wanted, MODULAR, inputs))
+
+
+def test_depth_four_keeps_new_laws_and_no_instance_of_a_smaller_one():
+    world = World("test", ((3, 3),) * 4, (-1,), ("add", "relu", "concat"))
+    found = {c[:2] for c in candidates_of(world, 4, seed=0).candidates}
+    shapes = dict.fromkeys("abcd", (3, 3))
+    restated = instance("relu(a + b) + relu(c) => relu(c) + relu(a + b)", **shapes)
+    assert any(size_of(left) == 4 for left, _ in found)
+    assert not {renamed(*restated[:2])[:2], renamed(*restated.reversed()[:2])[:2]} & found
+
+
+def test_exp_is_merged_but_not_split():
+    (learned,) = learning.learn((), instance("exp(a + b) => exp(a) * exp(b)", a=(3,), b=(3,)), 0)
+    assert learned.proved
+    assert statement_of(learned.rule) == "exp(a) * exp(b) => exp(a + b)"
 
 
 def test_fresh_tensors_remove_accidents():

@@ -1,0 +1,69 @@
+"""The small subgraphs of a model, as terms.
+
+`rulegen generate --from` finds `subgraphs` through an entry point, since it must not import us.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from optimizer import preparation
+from optimizer.model import reading
+from optimizer.model.reading import Source
+from optimizer.program.program import Program
+from optimizer.search.costs import Costs
+from optimizer.translate.lifting import lift
+from rulegen.numbers import is_named
+from rulegen.ops import OPS, Attr
+from rulegen.terms import Name, Node, Term, literal
+
+Subgraph = tuple[Term, dict[str, tuple[int, ...]]]
+_DYNAMIC_SIZE = 1009
+"""Dynamic dimensions stand as sizes from here on, which are seldom equal to static ones."""
+
+
+def subgraphs(source: Source, most: int) -> Iterator[Subgraph]:
+    """Each connected set of up to `most` operators with one result, and its operands' shapes."""
+    program = Program.of(lift(preparation.inlined(reading.read(source)).copy()))
+    sizes = Costs({name: _DYNAMIC_SIZE + 4 * n for n, name in enumerate(program.frame.sources)})
+    usable = {name for name in program.computed if _is_usable(program, name)}
+    for root in filter(usable.__contains__, program.computed):
+        sets = [frozenset([root])]
+        for names in sets:
+            yield _subgraph(program, root, names, sizes)
+            operands = (arg for name in sorted(names) for arg in program.defs[name].args)
+            for operand in operands if len(names) < most else ():
+                if operand in usable and names | {operand} not in sets:
+                    sets.append(names | {operand})
+
+
+def _is_usable(program: Program, name: str) -> bool:
+    """Whether rules can speak of it, and it computes on real numbers."""
+    (op, _, args), tensors = program.defs[name], program.frame.tensors
+    return (
+        op.name in OPS
+        and len(args) == op.arity
+        and all(value in tensors for value in (name, *args))
+        and tensors[name].dtype.startswith("float")
+    )
+
+
+def _subgraph(program: Program, root: str, names: frozenset[str], sizes: Costs) -> Subgraph:
+    operands: dict[str, str] = {}
+    functions: dict[str, str] = {}
+
+    def attribute(value: Any, kind: Attr) -> Any:
+        if kind is Attr.FUNCTION and not is_named(value):
+            return functions.setdefault(value, f"function{len(functions)}")
+        return sizes.concrete(value)
+
+    def term(name: str) -> Term:
+        if name not in names:
+            return Name(operands.setdefault(name, f"x{len(operands)}"))
+        op, attrs, args = program.defs[name]
+        values = map(attribute, attrs, op.attrs)
+        return Node(op, tuple(map(literal, values)), tuple(map(term, args)))
+
+    whole, tensors = term(root), program.frame.tensors
+    return whole, {new: sizes.concrete(tensors[old].shape.dims) for old, new in operands.items()}
