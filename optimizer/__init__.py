@@ -5,28 +5,39 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from optimizer.errors import LoweringError, ModelError, OptionError, TargetError
+from optimizer.errors import LoweringError, ModelError, OptionError, PlanError, TargetError
 from rulegen.errors import RuleError, RulegenError
 
 if TYPE_CHECKING:
     from optimizer.lowering import to_jax
     from optimizer.pipeline import optimize
+    from optimizer.plans.plan import Plan
+    from optimizer.plans.refitting import refit
     from optimizer.result import Result
 
 __all__ = [
     "LoweringError",
     "ModelError",
     "OptionError",
+    "Plan",
+    "PlanError",
     "Result",
     "RuleError",
     "RulegenError",
     "TargetError",
     "optimize",
+    "refit",
     "to_jax",
 ]
 
 # These bring in ONNX or JAX, so they are imported on first use.
-_HOMES = {"Result": "result", "optimize": "pipeline", "to_jax": "lowering"}
+_HOMES = {
+    "Result": "result",
+    "optimize": "pipeline",
+    "to_jax": "lowering",
+    "Plan": "plans.plan",
+    "refit": "plans.refitting",
+}
 
 
 def __getattr__(name: str) -> Any:

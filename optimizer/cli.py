@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import optimizer
 from optimizer.errors import OptionError
+from optimizer.options import Options
 from rulegen.errors import RulegenError
 
 if TYPE_CHECKING:
@@ -44,6 +46,25 @@ def run(
     target: Annotated[
         str, _option(metavar="T", text="auto (default), onnxruntime, jax or static.")
     ] = "auto",
+    mode: Annotated[
+        str,
+        _option(
+            "--mode", metavar="M", text="inference (default), or train for forward plus backward."
+        ),
+    ] = "inference",
+    weights: Annotated[
+        Path | None, _option(metavar="W.npz|W.safetensors", text="Bind these inputs as constants.")
+    ] = None,
+    freeze_defaults: Annotated[
+        bool, _option("--freeze-defaults", text="Bind the inputs that have a default to it.")
+    ] = False,
+    save_plan: Annotated[
+        Path | None, _option(metavar="P.json", text="Record the rewrites, for --plan.")
+    ] = None,
+    plan: Annotated[
+        Path | None,
+        _option(metavar="P.json", text="Apply these rewrites, with no search or timing."),
+    ] = None,
     provider: Annotated[
         str | None, _option(metavar="NAME", text="ONNX Runtime's execution provider. Default: CPU.")
     ] = None,
@@ -99,7 +120,6 @@ def run(
 ) -> None:
     """Make an ONNX model faster with proved rewrites."""
     from optimizer.display import progress, summary
-    from optimizer.options import Options
 
     if list_groups:
         from optimizer import rulebook
@@ -115,6 +135,9 @@ def run(
         "shapes": _shapes(shape or []),
         "dims": dict(_named_numbers(text, "=", "--dim batch=1,32") for text in dim or []),
         "fix_shapes": fix_shapes,
+        "mode": mode,
+        "weights": weights,
+        "freeze_defaults": freeze_defaults,
         "provider": provider,
         "threads": threads,
         "rules": rules or (),
@@ -131,7 +154,7 @@ def run(
         "time_limit": time_limit,
     }
     output = output or model.with_name(f"{model.stem}.opt.onnx")
-    _check_destinations([] if compare else [output], report or [])
+    _check_destinations([] if compare else [output, *filter(None, [save_plan])], report or [])
     if compare:
         from optimizer import comparison
 
@@ -141,10 +164,14 @@ def run(
         if (found.error or 0) > (found.allowed_error or 0):
             raise RulegenError("the outputs differ by more than is allowed")
         return
-    from optimizer.pipeline import optimize
-
-    with progress.shown() as listener:
-        result = optimize(model, progress=listener, **settings)
+    if plan:
+        _refuse_search_options(settings)
+        result = optimizer.refit(
+            plan, model, weights=weights, inputs=inputs or None, check=not no_check
+        )
+    else:
+        with progress.shown() as listener:
+            result = optimizer.optimize(model, progress=listener, **settings)
     summary.show(result.report)
     if strict and result.status in ("interrupted", "unchecked"):
         raise RulegenError(
@@ -152,7 +179,18 @@ def run(
         )
     result.save(output)
     print(f"Wrote {output}")
+    if save_plan:
+        result.plan.save(save_plan)
     _write_reports(result.report, report or [])
+
+
+def _refuse_search_options(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        usual = getattr(Options, name)
+        if name not in ("weights", "inputs", "check") and (value or usual) and value != usual:
+            raise OptionError(
+                f"the plan decides {name.replace('_', ' ')}, so --plan does not take it"
+            )
 
 
 def _words(texts: list[str] | None) -> list[str]:

@@ -11,6 +11,10 @@ class OptionError(RulegenError):
     """An option, input or shape does not fit the model."""
 
 
+class PlanError(RulegenError):
+    """The plan cannot be read, or was made for a model of another structure."""
+
+
 class TargetError(RulegenError):
     """The target is missing, or cannot run the model."""
 

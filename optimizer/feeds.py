@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import onnx
 
 from optimizer.errors import OptionError
+from optimizer.model.binding import arrays_from
 from optimizer.options import Options
 from optimizer.translate.inference import dim_name, dtype_name, is_fixed
 from rulegen.numbers import Array
@@ -110,7 +110,7 @@ class Feeds:
         ]
 
     def _checked(self, source: Any) -> Feed:
-        arrays = dict(_load(source) if isinstance(source, str | os.PathLike) else source)
+        arrays = arrays_from(source)
         for name, value in arrays.items():
             if (dtype := self._input(name).dtype) is not None:
                 arrays[name] = np.asarray(value, None if hasattr(value, "dtype") else dtype)
@@ -157,6 +157,19 @@ class Feeds:
         dims = shapes.get(name, self.inputs[name].dims)
         return None if dims is None else tuple(d if isinstance(d, int) else sizes[d] for d in dims)
 
+    def shapes(self) -> list[dict[str, list[int]]]:
+        """For each feed, the shapes that are known."""
+        return [
+            {
+                name: list(shape)
+                for name, found in self.inputs.items()
+                if (name in given or not found.optional)
+                and found.dtype
+                and (shape := self.shape(name, entry)) is not None
+            }
+            for entry, (_, given, _) in enumerate(self.entries)
+        ]
+
     def feed(self, entry: int) -> Feed | None:
         """None if there is an input that cannot be made up."""
         feed = dict(self.entries[entry][0])
@@ -195,16 +208,6 @@ def _listed(value: Any) -> list[Any]:
         if isinstance(value, Mapping | str | os.PathLike)
         else list(value)
     )
-
-
-def _load(path: str | os.PathLike[str]) -> Feed:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            return dict(file)
-    except OSError as error:
-        raise OptionError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise OptionError(f"{path} is not a .npz file of arrays by input name") from None
 
 
 def _parts(dim: str, others: Sequence[str]) -> list[str] | None:

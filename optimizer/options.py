@@ -16,6 +16,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 Timer: TypeAlias = Callable[[str, dict[str, Any]], float]
 
 TARGETS = ("auto", "jax", "onnxruntime", "static")
+MODES = ("inference", "train")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Options:
     max_error: float | None = None
     max_growth: float = 1.5
     mode: str = "inference"
+    weights: Feed | PathLike | None = None
+    freeze_defaults: bool = False
     provider: str | None = None
     threads: int | None = None
     rules: Sequence[PathLike] = ()
@@ -58,8 +61,12 @@ class Options:
                 object.__setattr__(self, name, (value,))
         if not callable(self.target) and self.target not in TARGETS:
             raise OptionError(f"unknown target {self.target!r}; expected {', '.join(TARGETS)}")
-        if self.mode != "inference":
-            raise OptionError(f"unknown mode {self.mode!r}; expected inference")
+        if self.mode not in MODES:
+            raise OptionError(f"unknown mode {self.mode!r}; expected {' or '.join(MODES)}")
+        if self.trains and (self.target == "onnxruntime" or self.provider):
+            raise OptionError(
+                "ONNX Runtime has no backward pass, so train mode needs the jax target"
+            )
         for name, least in (("time_limit", 0), ("max_error", 0), ("max_growth", 1), ("threads", 1)):
             if (value := getattr(self, name)) is not None and not value >= least:
                 raise OptionError(f"{name.replace('_', ' ')} must be at least {least}, got {value}")
@@ -67,3 +74,7 @@ class Options:
             re.compile(self.keep or "")
         except re.error as error:
             raise OptionError(f"{self.keep!r} is not a regular expression: {error}") from None
+
+    @property
+    def trains(self) -> bool:
+        return self.mode == "train"

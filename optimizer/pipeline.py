@@ -3,41 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import onnx.defs
 
-from optimizer import bodies, preparation
+from optimizer import preparation
 from optimizer.cache import Cache
 from optimizer.choosing import budget
 from optimizer.choosing.confirmation import Confirmation, Finalist
 from optimizer.choosing.finals import Finals
-from optimizer.choosing.moves import Move, label, replay
+from optimizer.choosing.moves import Move, replay
 from optimizer.choosing.stages import Stages
 from optimizer.choosing.trials import Trials
 from optimizer.clock import Clock
 from optimizer.errors import OptionError
 from optimizer.feeds import Feeds
-from optimizer.model import reading, renaming
+from optimizer.model import binding, reading, renaming
 from optimizer.model.reading import Source
 from optimizer.model.storage import Model
 from optimizer.options import Options
+from optimizer.plans import history
+from optimizer.plans.plan import Plan
+from optimizer.plans.structure import structure_of
 from optimizer.program.frame import Frame
 from optimizer.program.program import Program
 from optimizer.report import Outline, Report
 from optimizer.result import Result
-from optimizer.rulebook import Rulebook
+from optimizer.rulebook import Rulebook, version
 from optimizer.search.costs import Costs
 from optimizer.timing.bench import Bench
 from optimizer.timing.kernels import TimedCosts
 from optimizer.timing.session import RunFailed
 from optimizer.translate.emitting import emit
-from optimizer.translate.lifting import lift
 
 _SMALL_FILE_BYTES = 4096
 """Any file may grow to this: in a tiny one, names outweigh the weights."""
+_BODY_ROOM_BYTES = 1 << 12
+_PLANNED = ("mode", "freeze_defaults", "fix_shapes", "keep", "portable", "max_error")
 
 
 def optimize(path_or_proto: Source, **options: Any) -> Result:
@@ -47,7 +50,9 @@ def optimize(path_or_proto: Source, **options: Any) -> Result:
         cache = stack.enter_context(contextlib.closing(Cache()))
         clock = Clock(chosen.time_limit, chosen.progress)
         clock.announce("reading")
-        source = reading.read(path_or_proto)
+        source = binding.bound(
+            reading.read(path_or_proto), chosen.weights, freeze_defaults=chosen.freeze_defaults
+        )
         if unknown := [op for op in chosen.forbid_ops if not onnx.defs.has(op)]:
             raise OptionError(f"{unknown[0]!r} is not an ONNX operator")
         feeds = Feeds(source.proto, chosen)
@@ -67,7 +72,7 @@ class _Run:
         cache: Cache,
         clock: Clock,
     ) -> None:
-        self.options, self.feeds, self.book = options, feeds, book
+        self.source, self.options, self.feeds, self.book = source, options, feeds, book
         self.bench, self.cache, self.clock = bench, cache, clock
         outline = Outline.of(source)
         self.report = Report("unchanged", {"target": "static"}, outline, outline)
@@ -77,7 +82,9 @@ class _Run:
         self.limit = max(options.max_growth * outline.size, _SMALL_FILE_BYTES)
         self.finals: Finals | None = None
         self.stages: Stages | None = None
-        self.inner: list[Move] = []
+        self.bodies: list[Stages] = []
+        self.used: list[Move] = []
+        """The main graph's moves that the result has."""
 
     def result(self) -> Result:
         model, interrupted = self.original, False
@@ -104,7 +111,17 @@ class _Run:
             report.notes.append(f"The input has {', '.join(left)}, and so has the result.")
         report.status = "interrupted" if interrupted else report.status
         report.seconds = self.clock.elapsed
-        return Result(model, report)
+        return Result(model, report, lambda: self._plan(rewritten=model is not self.original))
+
+    def _plan(self, *, rewritten: bool) -> Plan:
+        options, graphs = self.options, []
+        if rewritten and self.stages:
+            graphs = [history.record(body.first, body.moves, body.moves) for body in self.bodies]
+            graphs.append(history.record(self.stages.first, self.stages.moves, self.used))
+        settings = {name: getattr(options, name) for name in _PLANNED}
+        settings["forbid_ops"] = list(options.forbid_ops)
+        conditions = self.report.conditions | {"rulegen": version(), "onnx": onnx.__version__}
+        return Plan(conditions, self.feeds.shapes(), settings, structure_of(self.source), graphs)
 
     def _open_finals(self) -> None:
         """Load the original in the runtime, or go on without timing and checking."""
@@ -145,21 +162,25 @@ class _Run:
         options, bench = self.options, self.bench
         self._open_finals()
         self.clock.announce("lifting")
-        keep = re.compile(options.keep) if options.keep else None
-        # Bodies are rewritten in place, so this works on a copy.
-        frame = lift(preparation.inlined(self.original).copy(), keep=keep)
-        frame.forbidden, frame.portable = frozenset(options.forbid_ops), options.portable
+        program = preparation.lifted(self.original, options, self._search_body)
+        frame = program.frame
         values, trials = self._sizes(frame), None
         self.costs = Costs(values)
-        self.inner = bodies.optimize_bodies(frame, self.book, self.clock, keep)
         room = 0.99 * (self.limit - self.report.before.size)
         timed = bench.name != "static"
         with bench.for_parts() if timed else contextlib.nullcontext():
             if timed:
                 self.costs = TimedCosts(values, frame, bench, self.cache)
                 trials = Trials(bench, self.costs, self.cache, check=options.check)
-            self.stages = Stages(Program.of(frame), self.book, self.costs, trials, self.clock, room)
+            self.stages = Stages(program, self.book, self.costs, trials, self.clock, room)
             self.stages.run()
+
+    def _search_body(self, program: Program) -> Program:
+        """The body of an If, Loop or Scan is not timed alone: static costs decide."""
+        stages = Stages(program, self.book, Costs({}), None, self.clock, _BODY_ROOM_BYTES)
+        stages.run()
+        self.bodies.append(stages)
+        return replay(program, stages.moves)
 
     def _sizes(self, frame: Frame) -> dict[str, int]:
         values = self.finals.sizes(frame) if self.finals and self.bench.name != "static" else {}
@@ -177,12 +198,13 @@ class _Run:
             return self.original
         self.clock.announce("checking the result")
         report, moves = self.report, list(stages.moves)
+        inner = [move for body in self.bodies for move in body.moves]
         while (model := self._build(moves)).size() > self.limit and moves:
             largest = max(moves, key=lambda move: sum(e.growth() for e in move.effects))
             largest.record.rejected = budget.TOO_LARGE
             moves.remove(largest)
         tidier = sum(Outline.of(model).operators.values()) < sum(report.before.operators.values())
-        if model.size() > self.limit or not (moves or tidier or self.inner):
+        if model.size() > self.limit or not (moves or tidier or inner):
             return self._unchanged("No rewrite makes it faster.")
         best = Finalist(moves, model)
         if self.finals:
@@ -206,12 +228,13 @@ class _Run:
             best.latencies,
         )
         if report.status != "unchecked" and (
-            best.races[0].wins if best.races else best.moves or self.inner
+            best.races[0].wins if best.races else best.moves or inner
         ):
             report.status = "faster"
         final = replay(stages.first, best.moves)
         report.profile = {"before": self._profile(stages.first), "after": self._profile(final)}
-        report.rewrites += [move.record for move in self.inner]
+        report.rewrites += [move.record for move in inner]
+        self.used = best.moves
         return best.model
 
     def _unchanged(self, why: str) -> Model:
@@ -221,6 +244,6 @@ class _Run:
     def _profile(self, program: Program) -> dict[str, float]:
         times: dict[str, float] = {}
         for name in program.computed:
-            kind = label(program.defs[name])
+            kind = program.defs[name].label
             times[kind] = times.get(kind, 0) + 1e3 * self.costs.of(program, name)
         return dict(sorted(times.items(), key=lambda item: -item[1]))

@@ -1,6 +1,9 @@
-"""Changes to the ONNX model that come before lifting."""
+"""From the model as it was read to the program that is searched."""
 
 from __future__ import annotations
+
+import re
+from collections.abc import Callable
 
 import onnx.inliner
 
@@ -8,6 +11,40 @@ from optimizer.errors import OptionError
 from optimizer.feeds import Feeds
 from optimizer.model import graphs
 from optimizer.model.storage import Model
+from optimizer.options import Options
+from optimizer.program.frame import FOREIGN, Frame
+from optimizer.program.program import Program
+from optimizer.translate.emitting import emit_graph
+from optimizer.translate.lifting import lift
+
+
+def lifted(model: Model, options: Options, rewrite: Callable[[Program], Program]) -> Program:
+    """The main graph, once `rewrite` has been applied to the bodies of If, Loop and Scan."""
+    keep = re.compile(options.keep) if options.keep else None
+    # Bodies are rewritten in place, so this works on a copy.
+    model = inlined(model).copy()
+
+    def program_of(graph: onnx.GraphProto, outer: Frame | None) -> Program:
+        frame = lift(model, graph, outer=outer, keep=keep, trains=options.trains)
+        frame.forbidden, frame.portable = frozenset(options.forbid_ops), options.portable
+        for body in _bodies(frame):
+            body.CopyFrom(emit_graph(rewrite(program_of(body, frame)), model))
+        return Program.of(frame)
+
+    return program_of(model.proto.graph, None)
+
+
+def _bodies(frame: Frame) -> list[onnx.GraphProto]:
+    nodes = (
+        definition.attrs[0].node
+        for name, definition in frame.defs.items()
+        if definition.op is FOREIGN and not definition.attrs[1] and name not in frame.kept
+    )
+    bodies = [
+        g for node in nodes if graphs.is_standard(node.domain) for g in graphs.subgraphs(node)
+    ]
+    # Before IR 4 a subgraph could not have initializers of its own.
+    return bodies if frame.model.proto.ir_version >= 4 else []
 
 
 def with_fixed_shapes(model: Model, feeds: Feeds) -> Model:

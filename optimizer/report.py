@@ -13,7 +13,7 @@ from optimizer.model import graphs
 from optimizer.model.storage import Model
 
 FORMAT = 1
-Status = Literal["faster", "unchanged", "interrupted", "unchecked"]
+Status = Literal["faster", "unchanged", "interrupted", "unchecked", "refitted"]
 
 
 @dataclass(frozen=True)

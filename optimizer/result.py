@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import onnx
 
 from optimizer.model import writing
 from optimizer.model.storage import Model
+from optimizer.plans.plan import Plan
 from optimizer.report import Report, Status
 
 
 class Result:
-    def __init__(self, model: Model, report: Report) -> None:
-        self._model = model
+    def __init__(self, model: Model, report: Report, plan: Callable[[], Plan]) -> None:
+        self._model, self._plan = model, plan
         self.report = report
 
     @property
@@ -26,6 +28,11 @@ class Result:
     def model(self) -> onnx.ModelProto:
         """The optimized model with its weights inside. Over 2 GB, use `save` instead."""
         return writing.to_proto(self._model)
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The rewrites that were made, for `refit`."""
+        return self._plan()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model, and a data file beside it if the input had one or it is over 2 GB."""

@@ -232,8 +232,8 @@ INSPECTING: dict[str, Callable[..., Any]] = {
 """These look at how sizes are spelt, so a proof that uses one covers only the shapes it names."""
 
 ABOUT_DATA: dict[str, Callable[..., bool]] = {
-    "const": lambda x: x.const,
-    "variable": lambda x: not x.const,
+    "const": lambda x: x.const or x.learned,
+    "variable": lambda x: not (x.const or x.learned),
     "finite": lambda x: x.finite,
     "nonzero": lambda x: x.nonzero,
     "filled": lambda x, value: x.filled == value,

@@ -177,7 +177,7 @@ def unless_one(size: Size, usual: Size, instead: Size) -> Size:
     return usual if usual == instead else _call("unless_one", size, usual, instead)
 
 
-_FUNCTIONS: dict[str, Callable[..., Size]] = {
+FUNCTIONS: dict[str, Callable[..., Size]] = {
     "div": floor_div,
     "max": maximum,
     "min": minimum,
@@ -197,7 +197,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
     def replace(atom: Atom) -> Size:
         if atom.function:
-            return _FUNCTIONS[atom.function](*(substitute(arg, values) for arg in atom.args))
+            return FUNCTIONS[atom.function](*(substitute(arg, values) for arg in atom.args))
         found = values.get(atom)
         return Poly((((atom,), 1),)) if found is None else found
 
@@ -211,7 +211,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
     def value(atom: Atom) -> Any:
         if atom.function:
-            return _FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
+            return FUNCTIONS[atom.function](*(evaluate(arg, values) for arg in atom.args))
         return values[atom]
 
     return sum(c * math.prod(map(value, m)) for m, c in size.terms)

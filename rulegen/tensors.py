@@ -22,6 +22,14 @@ class Tensor(NamedTuple):
     nonzero: bool = False
     rigid: bool = False
     """Only exact rules may touch it: its rounding, infinities or spelling matter."""
+    learned: bool = False
+    """It depends only on trainable weights and constants. Rules take it for a constant, but it
+    cannot be folded."""
+
+    @property
+    def has_facts(self) -> bool:
+        """Whether something is known about its values."""
+        return self.const or self.finite or self.nonzero or self.filled is not None
 
     def merged(self, other: Tensor) -> Tensor:
         """All that is known, given that the two are equal."""
@@ -33,6 +41,7 @@ class Tensor(NamedTuple):
             self.finite or other.finite,
             self.nonzero or other.nonzero,
             self.rigid or other.rigid,
+            self.learned or other.learned,
         )
 
 
@@ -46,8 +55,10 @@ def result_of(op: Op, attrs: tuple[Any, ...], args: tuple[Tensor, ...]) -> tuple
     if dtype is None:
         raise Invalid(f"{op.name} got element types {[arg.dtype for arg in args]}")
     const = all(arg.const for arg in args) and all(isinstance(size, int) for size in shape.dims)
+    rigid = const and any(arg.rigid for arg in args)
+    learned = any(arg.learned for arg in args) and all(arg.const or arg.learned for arg in args)
     if not op.moves:
-        return Tensor(shape, dtype, const, rigid=const and any(arg.rigid for arg in args)), valid
+        return Tensor(shape, dtype, const, rigid=rigid, learned=learned), valid
     fills = {arg.filled for arg in args}
     return Tensor(
         shape,
@@ -56,7 +67,8 @@ def result_of(op: Op, attrs: tuple[Any, ...], args: tuple[Tensor, ...]) -> tuple
         fills.pop() if len(fills) == 1 else None,
         all(arg.finite for arg in args),
         all(arg.nonzero for arg in args),
-        const and any(arg.rigid for arg in args),
+        rigid,
+        learned,
     ), valid
 
 

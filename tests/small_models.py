@@ -71,6 +71,16 @@ def rewritten(model, feeds=None, **options):
     return result
 
 
+def trained(model, seed=1):
+    """A copy in which every float initializer has moved."""
+    rng, model = np.random.default_rng(seed), onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in model.graph.initializer:
+        if (array := numpy_helper.to_array(tensor)).dtype.kind == "f":
+            moved = np.asarray(array + rng.uniform(0.01, 0.1, array.shape), array.dtype)
+            tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
+    return model
+
+
 def operators(result):
     model = result if isinstance(result, onnx.ModelProto) else result.model
     return Counter(node.op_type for node in graphs.nodes_in(model))

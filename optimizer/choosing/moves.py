@@ -8,8 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from optimizer.model.graphs import in_order
-from optimizer.program.frame import FOREIGN, SAME, Def, bytes_of
+from optimizer.program import constants
+from optimizer.program.frame import SAME, Def, bytes_of
 from optimizer.program.program import Patch, Program
 from optimizer.report import Operation, Rewrite, RuleUse
 from optimizer.search.costs import Costs
@@ -61,6 +64,10 @@ class Effect:
         return sum(bytes_of(tensors[n]) for n in self.weights) - sum(
             bytes_of(tensors[n]) for n in freed
         )
+
+    def has_finite_weights(self) -> bool:
+        values = (constants.value_of(self.program.frame, self.defs, name) for name in self.weights)
+        return all(np.isfinite(value).all() for value in values)
 
     def cost_before(self, costs: Costs) -> float:
         return sum(costs.of(self.program, name) for name in self.old)
@@ -120,19 +127,17 @@ def _record(effects: list[Effect], costs: Costs) -> Rewrite:
     first = effects[0]
     rules = {r.name: r for step in first.patch.steps for r in (step.rule, *step.also)}
     uses = [RuleUse(name, r.group, str(r.kind), r.scope_text) for name, r in sorted(rules.items())]
-    before, after = _operations(first.old, first.program.defs), _operations(first.new, first.defs)
-    return Rewrite(uses, len(effects), before, after, 1e3 * first.gain(costs) * len(effects))
+    return describe(uses, effects, 1e3 * first.gain(costs) * len(effects))
 
 
-def label(definition: Def) -> str:
-    op, attrs, _ = definition
-    if op is FOREIGN:
-        return str(attrs[0].node.op_type)
-    return attrs[0].partition("(")[0] if op.name in ("map", "zip") else repr(op)
+def describe(rules: list[RuleUse], effects: Sequence[Effect], predicted_ms: float) -> Rewrite:
+    before = [found for e in effects[:1] for found in _operations(e.old, e.program.defs)]
+    after = [found for e in effects[:1] for found in _operations(e.new, e.defs)]
+    return Rewrite(rules, len(effects), before, after, predicted_ms)
 
 
 def _operations(names: Sequence[str], defs: Mapping[str, Def]) -> list[Operation]:
-    return [Operation(n, label(defs[n]), list(defs[n].args)) for n in names[-_MOST_OPERATIONS:]]
+    return [Operation(n, defs[n].label, list(defs[n].args)) for n in names[-_MOST_OPERATIONS:]]
 
 
 def replay(program: Program, moves: Iterable[Move]) -> Program:

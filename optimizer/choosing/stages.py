@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from optimizer.choosing import budget
 from optimizer.choosing.moves import Move, moves_of
 from optimizer.choosing.trials import Trials
 from optimizer.clock import Clock, is_past
-from optimizer.program import constants
 from optimizer.program.program import Program
 from optimizer.rulebook import Rulebook
 from optimizer.search.costs import Costs
@@ -112,10 +109,8 @@ class Stages:
             elif rule := self._book.unproved(steps, frame.known):
                 record.rejected = f"{rule} could not be proved for these sizes"
         exact = all(step.rule.kind is Kind.EXACT for step in move.patches[0].steps)
-        for effect in move.effects if not (exact or record.rejected) else ():
-            values = (constants.value_of(frame, effect.defs, name) for name in effect.weights)
-            if not all(np.isfinite(value).all() for value in values):
-                record.rejected = "a folded weight would not be finite"
+        if not (exact or record.rejected or all(e.has_finite_weights() for e in move.effects)):
+            record.rejected = "a folded weight would not be finite"
         return record.rejected is None
 
     def _commit(self, moves: list[Move]) -> bool:

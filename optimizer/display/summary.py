@@ -22,6 +22,8 @@ def headline(report: Report) -> str:
         )
     if report.status == "unchecked":
         return "Unchecked: the result was neither run nor timed."
+    if report.status == "refitted":
+        return "Refitted. Nothing was timed: the target is the one that the plan was made on."
     if report.status == "interrupted":
         return "Interrupted. This is the best checked model so far."
     if report.before == report.after and not report.rules:

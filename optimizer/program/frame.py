@@ -50,6 +50,13 @@ class Def(NamedTuple):
     attrs: tuple[Any, ...]
     args: tuple[str, ...] = ()
 
+    @property
+    def label(self) -> str:
+        """The name of the operator, the elementwise function or the ONNX node type."""
+        if self.op is FOREIGN:
+            return str(self.attrs[0].node.op_type)
+        return self.attrs[0].partition("(")[0] if self.op.name in ("map", "zip") else repr(self.op)
+
 
 @dataclass(frozen=True)
 class Foreign:
@@ -98,6 +105,8 @@ class Frame:
     """ONNX operators that no new node may be."""
     portable: bool = False
     """Weights may not be stacked, since a quantizer would then give them all one scale."""
+    trains: bool = False
+    """The float initializers are parameters: inputs to the program, and kept by name."""
     arrays: dict[str, Array] = field(default_factory=dict)
     """Constants that have been evaluated, and are small or costly to evaluate again."""
 

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from optimizer.model.graphs import Cycle, in_order
 from optimizer.program.frame import SAME, WEIGHT, Def, Frame, bytes_of, symbols_of
 from rulegen.rewriting.egraph import Step
+
+
+class Grounds(NamedTuple):
+    """What a patch was derived from."""
+
+    leaves: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    """The values whose definitions the search saw. Of the leaves it saw only the types."""
+    facts: tuple[str, ...] = ()
+    """The kinds of facts about values that the derivation may have used, such as `filled`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +30,9 @@ class Patch:
     changed: dict[str, Def]
     fresh: dict[str, Def]
     """The values that the new definitions need and the program lacks."""
-    steps: tuple[Step, ...]
-    """The rule applications that prove it."""
+    steps: tuple[Step, ...] = ()
+    """The rule applications that prove it. A patch from a plan has none."""
+    grounds: Grounds = field(default_factory=Grounds)
 
     @cached_property
     def rules(self) -> tuple[str, ...]:

@@ -90,5 +90,6 @@ def transplanted(
             fresh[names[name]] = moved(definition)
             frame.tensors.setdefault(names[name], frame.tensors[name])
         changed = {names[name]: moved(definition) for name, definition in patch.changed.items()}
-        found.append(Patch(changed, fresh, patch.steps))
+        grounds = patch.grounds._replace(leaves=tuple(target.leaves), names=tuple(target.names))
+        found.append(Patch(changed, fresh, patch.steps, grounds))
     return found

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable, Mapping
 
 from optimizer.model.graphs import in_order
 from optimizer.program import constants
 from optimizer.program.frame import SAME, Def
-from optimizer.program.program import Patch, Program
+from optimizer.program.program import Grounds, Patch, Program
 from optimizer.search.regions import Region
 from optimizer.translate.writer import op_types
-from rulegen.rewriting.egraph import LEAF, EGraph
+from rulegen.rewriting.egraph import LEAF, EGraph, Step
+from rulegen.rules import Rule
 from rulegen.shapes import Shape
 from rulegen.tensors import Tensor
+from rulegen.terms import Apply, nodes_in, parts_of
 
 _UNKNOWN = Tensor(Shape.of(()), "unknown")
+_FACTS = ("filled", "finite", "nonzero")
+_FACTS_OF = operator.attrgetter(*_FACTS)
 
 
 class Space:
@@ -111,10 +117,32 @@ class Space:
                 (Def(SAME, (), (new,)), self.terms[new]) if isinstance(new, str) else build(new)
             )
             pairs.append((self.terms[name], exact))
-        return Patch(changed, fresh, tuple(graph.explain(pairs)))
+        steps = tuple(graph.explain(pairs))
+        grounds = Grounds(tuple(self.region.leaves), tuple(self.region.names), self._facts(steps))
+        return Patch(changed, fresh, steps, grounds)
+
+    def _facts(self, steps: Iterable[Step]) -> tuple[str, ...]:
+        """The kinds of facts about values that the steps rest on."""
+        asked = {f for step in steps for rule in (step.rule, *step.also) for f in _asked_by(rule)}
+        # A fact that a merge has given to a value may have come from one of another kind.
+        tensors = self.program.frame.tensors
+        derived = asked and any(
+            _FACTS_OF(self.graph.tensor(term)) != _FACTS_OF(tensors.get(name, _UNKNOWN))
+            for name, term in self.terms.items()
+        )
+        return tuple(fact for fact in _FACTS if derived or fact in asked)
 
     def is_leaf(self, term: int) -> bool:
         return self.graph.nodes[term].op is LEAF
+
+
+@functools.cache
+def _asked_by(rule: Rule) -> set[str]:
+    """A number in a rule matches a constant that is filled with it."""
+    parts = (part for guard in rule.guards for part in parts_of(guard))
+    asked = {part.function for part in parts if isinstance(part, Apply)}
+    numbers = any(node.op.name == "scalar" for node in nodes_in(*rule.left))
+    return asked.union(["filled"] * numbers).intersection(_FACTS)
 
 
 def _components(items: set[int], links: Iterable[tuple[int, int]]) -> dict[int, int]:

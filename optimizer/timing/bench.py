@@ -36,6 +36,8 @@ class Bench:
         """Outputs are always checked here."""
         self.timer = options.target if callable(options.target) else None
         self.name = "onnxruntime" if callable(options.target) else options.target
+        if options.trains and self.name != "static":
+            self.name = "jax"
         self.second: Runtime | None = None
         """Another runtime on which a winner must not lose."""
         if self.name == "auto":
@@ -44,7 +46,7 @@ class Bench:
                 if self.name == "jax":
                     self.call(session.describe, cuda := Runtime("onnxruntime", threads, "cuda"))
                     self.second = cuda
-        self.runtime = Runtime(self.name, threads, options.provider)
+        self.runtime = Runtime(self.name, threads, options.provider, train=options.trains)
 
     @contextlib.contextmanager
     def for_parts(self) -> Iterator[None]:
@@ -72,6 +74,7 @@ class Bench:
         """What a timing depends on, besides the model and its inputs."""
         found = self.call(session.describe, self.runtime)
         threads = self.runtime.threads if self.name == "onnxruntime" else default_jobs()
+        found |= {"mode": "train"} if self.runtime.train else {}
         return {"target": self.name, "processor": _processor(), "threads": str(threads), **found}
 
     def call(self, function: Callable[..., T], *args: Any) -> T:

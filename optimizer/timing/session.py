@@ -41,6 +41,8 @@ class Runtime:
     """Packed weights are quicker, and a second copy in memory."""
     for_parts: bool = False
     """Set for every model in a process or for none."""
+    train: bool = False
+    """Time the backward pass too."""
 
 
 _runners: dict[tuple[Runtime, str], Runner] = {}
@@ -51,7 +53,7 @@ def _runner(runtime: Runtime, path: str) -> Runner:
         if runtime.name == "jax":
             from optimizer.timing.jax_runner import JaxRunner
 
-            _runners[runtime, path] = JaxRunner(path)
+            _runners[runtime, path] = JaxRunner(path, train=runtime.train)
         else:
             from optimizer.timing.ort_runner import OrtRunner, share_threads
 

@@ -13,7 +13,7 @@ from optimizer.model.storage import Model, without
 from optimizer.program import constants
 from optimizer.program.frame import FOREIGN, INPUT, WEIGHT, Frame, static_dims
 from optimizer.program.program import Program
-from optimizer.translate import inference
+from optimizer.translate import inference, parameters
 from optimizer.translate.units import Planner, Unit
 from optimizer.translate.writer import Draft, Value, Writer
 
@@ -36,6 +36,8 @@ def emit_graph(program: Program, model: Model) -> onnx.GraphProto:
     defaults = {value.name for value in given}
     graph.initializer.extend(t for t in frame.graph.initializer if t.name in defaults)
     Emitter(program, model, graph).run(program.order, program.outputs)
+    if frame.trains:
+        parameters.restore(graph, frame.graph)
     return graph
 
 

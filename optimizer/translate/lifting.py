@@ -26,6 +26,7 @@ from optimizer.program.frame import (
 )
 from optimizer.translate import folding, inference, rigidity
 from optimizer.translate.lifter import LIFTS, Lifter, Skip, require
+from optimizer.translate.parameters import parameters
 from optimizer.translate.symbols import Symbols
 from optimizer.translate.writer import can_spell
 from rulegen.conditions import Condition
@@ -43,6 +44,7 @@ def lift(
     *,
     outer: Frame | None = None,
     keep: re.Pattern[str] | None = None,
+    trains: bool = False,
 ) -> Frame:
     """Lift the main graph, or a subgraph of the graph that `outer` holds.
 
@@ -52,7 +54,7 @@ def lift(
     prefix = _unused_prefix(model.proto, f"{outer.prefix}{next(outer.bodies)}b" if outer else "rg")
     doubted: set[int] = set()
     while True:
-        lifting = _Lifting(Frame(model, graph, prefix), keep)
+        lifting = _Lifting(Frame(model, graph, prefix, trains=trains), keep)
         lifting.enter_given(outer)
         doubts = {
             position: lifting.enter(node, lifted=position not in doubted)
@@ -91,8 +93,12 @@ class _Lifting:
             if frame.model.proto.ir_version >= 4 or value.name not in stored:
                 stored.pop(value.name, None)
                 self._enter_input(value, trusted=outer is None)
+        learned = parameters(frame.model, frame.graph) if frame.trains else {}
         for name, tensor in stored.items():
-            self._enter_weight(name, tensor)
+            if name in learned:
+                self._define(name, Def(INPUT, (name,)), learned[name])
+            else:
+                self._enter_weight(name, tensor)
         for sparse in frame.graph.sparse_initializer:
             self._define(sparse.values.name, Def(INPUT, (sparse.values.name,)), None)
         for name in graphs.captures(frame.graph) if outer else ():

@@ -33,13 +33,6 @@ _ALWAYS_READ_BYTES, _NEVER_READ_BYTES = 1 << 16, 1 << 28
 _ARITHMETIC = ("add", "sub", "mul", "div", "Pow", "recip", "sqrt", "mean")
 
 
-def _kind(definition: Def) -> str:
-    if definition.op is FOREIGN:
-        return str(definition.attrs[0].node.op_type)
-    name = definition.op.name
-    return definition.attrs[0].partition("(")[0] if name in ("map", "zip") else name
-
-
 def mark(frame: Frame) -> None:
     """Set `rigid` and the facts about constants in the frame's tensors, and find the units."""
     defs, tensors = frame.defs, frame.tensors
@@ -47,7 +40,7 @@ def mark(frame: Frame) -> None:
     for name, definition in defs.items():
         for arg in definition.args if definition.op is not SAME else ():
             users[arg].append(name)
-    kinds = {name: _kind(definition) for name, definition in defs.items()}
+    kinds = {name: definition.label for name, definition in defs.items()}
     _learn_facts(frame, users, kinds)
 
     def carries(name: str) -> bool:

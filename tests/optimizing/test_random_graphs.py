@@ -5,12 +5,14 @@ from collections import Counter
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from random_models import models
-from small_models import rewritten
+from small_models import assert_same, rewritten, trained
+
+import optimizer
 
 COUNT = int(os.environ.get("RULEGEN_RANDOM_GRAPHS", "200"))
 
 
-def test_no_random_graph_changes_its_result():
+def test_no_random_graph_changes_its_result_when_optimized_or_refitted():
     fired, tried = Counter(), []
 
     @seed(int(os.environ.get("RULEGEN_RANDOM_SEED", "0")))
@@ -23,7 +25,10 @@ def test_no_random_graph_changes_its_result():
     )
     @given(models())
     def check(model):
-        rules = rewritten(model, max_growth=4).report.rules
+        result = rewritten(model, max_growth=4)
+        plan, rules = result.plan, result.report.rules
+        assert optimizer.refit(plan, model, check=False).model == result.model
+        assert_same(later := trained(model), optimizer.refit(plan, later, check=False).model)
         fired.update(rules)
         tried.append(bool(rules))
 

@@ -1,0 +1,1 @@
+"""Recording the rewrites of a run, and applying them to other weights."""

@@ -1,0 +1,116 @@
+"""Applying a plan to a model with the same structure, without search or timing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from optimizer import preparation
+from optimizer.choosing.finals import Finals
+from optimizer.choosing.moves import replay
+from optimizer.errors import OptionError, PlanError
+from optimizer.feeds import Feeds
+from optimizer.model import binding, reading, renaming
+from optimizer.model.reading import Source
+from optimizer.model.storage import Model
+from optimizer.options import Feed, Options, PathLike
+from optimizer.plans import history
+from optimizer.plans.plan import Plan
+from optimizer.plans.structure import structure_of
+from optimizer.program.program import Program
+from optimizer.report import Outline, Report
+from optimizer.result import Result
+from optimizer.timing.bench import Bench
+from optimizer.timing.session import RunFailed
+from optimizer.translate.emitting import emit
+
+
+def refit(
+    plan: Plan | PathLike,
+    path_or_proto: Source,
+    *,
+    weights: Feed | PathLike | None = None,
+    inputs: Feed | PathLike | Sequence[Feed | PathLike] | None = None,
+    check: bool = True,
+) -> Result:
+    """Make the rewrites of `plan` in a model that differs from the plan's only in its weights.
+
+    A rewrite that rests on a value which has changed is left out, and the report says so.
+
+    Raises:
+        PlanError: The plan cannot be read, or the model has another structure.
+    """
+    start = time.monotonic()
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    options = Options(target="static", shapes=plan.sizes, **plan.settings)
+    source = binding.bound(
+        reading.read(path_or_proto), weights, freeze_defaults=options.freeze_defaults
+    )
+    _require_structure(plan, source)
+    outline = Outline.of(source)
+    report = Report("unchanged", plan.conditions, outline, outline)
+    if options.fix_shapes:
+        source = preparation.with_fixed_shapes(source, Feeds(source.proto, options))
+    model = _rewritten(source, plan, options, report) if plan.graphs else source
+    if model is not source:
+        report.status = "refitted"
+        if inputs is not None:
+            options = dataclasses.replace(options, inputs=inputs, shapes=None)
+        if check and (fault := _fault(source, model, options, report)):
+            report.notes.append(f"The plan was not applied, because {fault}.")
+            model, report.status, report.error = source, "unchanged", None
+            for rewrite in report.rewrites:
+                rewrite.rejected = rewrite.rejected or fault
+    report.renamed = renaming.renamed(source.proto.graph, model.proto.graph)
+    report.after, report.seconds = Outline.of(model), time.monotonic() - start
+    return Result(model, report, lambda: plan)
+
+
+def _require_structure(plan: Plan, model: Model) -> None:
+    differing = [part for part, d in structure_of(model).items() if plan.structure[part] != d]
+    if differing:
+        unbound = {"inputs", "initializers"} == set(differing)
+        raise PlanError(
+            f"the model has another structure than the plan's: its {' and '.join(differing)} differ"
+            + ("; if the plan was made with bound weights, give them again" if unbound else "")
+        )
+
+
+def _rewritten(source: Model, plan: Plan, options: Options, report: Report) -> Model:
+    histories = iter(plan.graphs)
+
+    def rewrite(first: Program) -> Program:
+        moves = history.revive(first, next(histories))
+        report.rewrites += [move.record for move in moves]
+        return replay(first, moves)
+
+    model = emit(rewrite(preparation.lifted(source, options, rewrite)))
+    if stale := sum(rewrite.places for rewrite in report.rewrites if rewrite.rejected):
+        report.notes.append(
+            f"{stale} of the plan's {sum(r.places for r in report.rewrites)} rewrites rest on"
+            " weight values that have changed, and were left out. Optimize again to replace them."
+        )
+    return model
+
+
+def _fault(source: Model, model: Model, options: Options, report: Report) -> str | None:
+    """Compare the outputs, and note the error in the report."""
+    with contextlib.closing(Bench(options)) as bench:
+        try:
+            finals = Finals(source, Feeds(source.proto, options), bench, options)
+        except (RunFailed, OptionError) as failure:
+            if options.inputs is not None and isinstance(failure, OptionError):
+                raise
+            report.status = "unchecked"
+            report.notes.append(f"Outputs went unchecked, since the original failed: {failure}")
+            return None
+        try:
+            with finals.file(model) as path:
+                report.error = finals.error(path)
+        except RunFailed as failure:
+            return f"the runtime fails on the result: {failure}"
+        report.allowed_error = finals.allowed(report.error)
+    wrong = report.error > report.allowed_error
+    return f"it changes an output by {report.error:.0e}" if wrong else None
