@@ -106,7 +106,9 @@ def prune(
 
     with _pool(jobs, scheduler) as pool, _progress() as progress:
         dropped = census.prune(folder or database.SHIPPED, pool, progress)
-    print(*(rule.name for rule in dropped), f"Deleted {len(dropped)} generated rules.", sep="\n")
+    for direction in dropped:
+        print(f"{direction.name}: {_on_one_line(direction.statement)}")
+    print(f"Deleted {len(dropped)} directions of generated rules.")
 
 
 @app.command()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rulegen import database
@@ -85,15 +85,16 @@ def is_generated(path: Path) -> bool:
     return path.name.startswith("generated.") and path.read_bytes().startswith(opening)
 
 
-def remove(names: Collection[str], files: Sequence[Path]) -> None:
-    """Take rules out of generated files. A rule that several files have stays only in the first."""
-    gone = set(names)
+def edit(files: Sequence[Path], changes: Mapping[str, Rule | None]) -> None:
+    """Replace or delete rules by name. One that several files have stays only in the first."""
+    seen: set[str] = set()
     for path in files:
         rules = database.load([path])
-        kept = [rule for rule in rules if rule.name not in gone]
-        gone.update(rule.name for rule in rules)
+        changed = (changes.get(rule.name, rule) for rule in rules)
+        kept = [rule for rule in changed if rule is not None and rule.name not in seen]
+        seen.update(rule.name for rule in kept)
         if not kept:
             path.unlink()
-        elif len(kept) < len(rules):
+        elif kept != rules:
             heading = path.read_text(errors="replace").splitlines()[0]
             database.save(kept, path, heading.removeprefix("# "))

@@ -102,7 +102,8 @@ def rules_from(
     counts["proved"] = len(learned)
     needed = pruning.irredundant(learned, runner)
     counts["needed"] = len(needed)
-    rules = _over_axioms(spelling.paired([item.rule for item in needed]), runner)
+    proved = over_axioms(spelling.paired([item.rule for item in needed]), runner)
+    rules = [rule for rule in proved if rule is not None]
     counts["rules"] = len(rules)
     counts["any rank"] = sum(not rule.scope for rule in rules)
     counts["over axioms"] = sum(bool(rule.by) for rule in rules)
@@ -120,8 +121,8 @@ def _relevant(axioms: Sequence[Rule], rule: Rule) -> tuple[Rule, ...]:
     return tuple(axiom for axiom in axioms if words(axiom) <= allowed)
 
 
-def _over_axioms(rules: Sequence[Rule], runner: Runner) -> list[Rule]:
-    """Prove each rule as its text reads, over the axioms if it follows from them."""
+def over_axioms(rules: Sequence[Rule], runner: Runner) -> list[Rule | None]:
+    """Prove each rule as its text reads, over the axioms if it follows. None if that fails."""
     stated = database.load([database.AXIOMS])
     wanted = {axiom.name for rule in rules for axiom in _relevant(stated, rule)}
     basis = [(axiom,) for axiom in stated if axiom.name in wanted]
@@ -133,7 +134,6 @@ def _over_axioms(rules: Sequence[Rule], runner: Runner) -> list[Rule]:
     ]
     proved = []
     for done, verdict in enumerate(runner.results(jobs.decide_narrowly, calls), 1):
-        if isinstance(verdict, Proved):
-            proved.append(spelling.named(verdict.rule))
+        proved.append(spelling.named(verdict.rule) if isinstance(verdict, Proved) else None)
         runner.progress("Proving over the axioms", done, len(calls))
     return proved

@@ -52,3 +52,12 @@ def test_pruning_spares_authored_rules_and_one_of_each_pair(tmp_path):
     (left,) = tmp_path.glob("generated.*")
     assert [left] == output.earlier_files(Settings(1), tmp_path)
     assert [rule.name for rule in database.load([left])] == ["one"]
+
+
+def test_pruning_keeps_the_direction_that_is_not_reached(tmp_path):
+    (tmp_path / "mine.rules").write_text("mine: (x @ y) @ z => x @ (y @ z)")
+    output.write(parse_rules("both: (a @ b) @ c <=> a @ (b @ c)"), Settings(2), tmp_path)
+    with Pool(1) as pool:
+        prune(tmp_path, pool)
+    (left,) = database.load(tmp_path.glob("generated.*"))
+    assert (left.source, left.by) == ("a @ (b @ c) => (a @ b) @ c", ("matmul-associates",))
