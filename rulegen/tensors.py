@@ -27,6 +27,11 @@ class Tensor(NamedTuple):
     cannot be folded."""
 
     @property
+    def is_weight(self) -> bool:
+        """Whether it is independent of the model's inputs."""
+        return self.const or self.learned
+
+    @property
     def has_facts(self) -> bool:
         """Whether something is known about its values."""
         return self.const or self.finite or self.nonzero or self.filled is not None

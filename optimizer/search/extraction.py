@@ -12,7 +12,7 @@ from optimizer.model.graphs import Cycle, in_order
 from optimizer.program.frame import Def
 from optimizer.search.costs import Costs, Kernel, is_bias, share
 from optimizer.search.ilp import Problem
-from optimizer.search.shortlist import shortlist
+from optimizer.search.shortlist import greedy, shortlist
 from optimizer.search.space import Space
 
 _NEW_TERM_FACTOR, _NEW_TERM_CALLS = 1.01, 0.1
@@ -113,7 +113,17 @@ class Extraction:
                 )
                 if attempt >= _MOST_CUTS:
                     problem.row([max(choice[eclass] for eclass in cycle)], (), high=0)
-        return None
+        return self._greedy(costs)
+
+    def _greedy(self, costs: Mapping[int, float]) -> dict[int, int] | None:
+        """For when cuts do not converge: a merge of many siblings has a cycle through each."""
+        best = greedy(self.graph, self.children, costs)
+        roots = [root for root in self.roots if root not in self.free]
+        try:
+            needed = in_order(roots, lambda eclass: self.children[best[eclass]])
+        except (Cycle, KeyError):
+            return None
+        return {eclass: best[eclass] for eclass in needed} | self.free
 
     def _views(self) -> dict[int, set[int]]:
         """The sets of e-classes that are reshapes and transposes of each other."""

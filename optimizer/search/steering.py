@@ -66,8 +66,8 @@ def _is_there(graph: EGraph, term: Term, eclass: int, match: Match, env: Env) ->
     """
     if isinstance(term, Name) and graph.find(match.ids[term.name]) == eclass:
         return True
-    if all(env[name].const for name in _tensors(term)):
-        return not isinstance(term, Name) and graph.tensor(eclass).const
+    if all(env[name].is_weight for name in _tensors(term)):
+        return not isinstance(term, Name) and graph.tensor(eclass).is_weight
     if isinstance(term, Name):
         return False
     head = term.op, attributes_of(term, env)

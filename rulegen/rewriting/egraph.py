@@ -115,7 +115,7 @@ class EGraph:
         self._canonical[key] = term
         self._tensors[term], self.members[term], self.users[term] = tensor, [term], []
         below = max((self.levels[c] for c in classes), default=0)
-        self.levels[term] = 0 if tensor.const else below + (bool(args) and not op.moves)
+        self.levels[term] = 0 if tensor.is_weight else below + (bool(args) and not op.moves)
         for child in dict.fromkeys(classes):
             self.users[child].append(term)
         self.touched.add(term)

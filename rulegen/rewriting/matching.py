@@ -49,7 +49,7 @@ class Rewrite:
     def extra_work(self, env: Env) -> int:
         """How many more of the right side's operators depend on more than constants."""
         left, right = (
-            sum(not all(env[n].const for n in names) for names in side) for side in self._reads
+            sum(not all(env[n].is_weight for n in names) for names in side) for side in self._reads
         )
         return right - left
 
@@ -122,7 +122,7 @@ class Builder:
         self.rigid = any(t.rigid for t in tensors[: len(match.inner)])
 
     def node(self, op: Op, attrs: tuple[Any, ...], args: tuple[int, ...]) -> int:
-        if op.name == "reshape" and self.graph.tensor(args[0]).const:
+        if op.name == "reshape" and self.graph.tensor(args[0]).is_weight:
             # Folding here gives a constant one spelling, whatever reshapes it has been through.
             inner = self.graph.nodes[args[0]]
             args = inner.args if inner.op is op else args

@@ -187,7 +187,7 @@ class _Round:
             terms |= users
             edge = set(map(graph.find, users))
         alive = (t for t in terms if t in graph.members[graph.find(t)])
-        return sorted(term for term in alive if not graph.tensor(term).const)
+        return sorted(term for term in alive if not graph.tensor(term).is_weight)
 
     def _consider(self, rewrite: Rewrite, match: Match) -> None:
         key = rewrite, match.inner, tuple(map(self.graph.find, match.ids.values()))
@@ -225,7 +225,7 @@ class _Round:
         changed = set()
         for eclass, members in graph.members.items():
             for term in members:
-                if graph.nodes[term].op is first.op and not graph.tensor(term).const:
+                if graph.nodes[term].op is first.op and not graph.tensor(term).is_weight:
                     for match in match_term(graph, pattern, term, nothing()):
                         if any(
                             _is_joined(graph, t) for n, t in match.ids.items() if n not in common
