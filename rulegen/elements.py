@@ -142,6 +142,8 @@ class Algebra:
         self.unfoldable: set[str] = set()
         self._names = itertools.count()
         self._ranges: list[tuple[Size, Size]] = []
+        self._tops: dict[str, int] = {}
+        """The largest value of each variable of a sum whose length is a number."""
 
     def fresh(self) -> str:
         return f"#{next(self._names)}"
@@ -162,11 +164,20 @@ class Algebra:
 
     def when(self, condition: Condition, value: Callable[[], Element]) -> Element:
         """`value` where the condition holds, and zero elsewhere."""
-        if condition is False:
-            return Element()
         parts = conjuncts(condition)
+        if any(map(self._is_never, parts)):
+            return Element()
         items = value().summands.items()
         return Element((s._replace(guard=s.guard.union(parts)), c) for s, c in items)
+
+    def _is_never(self, condition: Condition) -> bool:
+        """Whether it fails throughout the ranges of the sums that it stands in."""
+        if not (isinstance(condition, conditions.Sign) and condition.relation == ">="):
+            return condition is False
+        terms = sizes.terms_of(condition.size)
+        if not all(len(m) <= 1 and all(atom in self._tops for atom in m) for m, _ in terms):
+            return False
+        return sum(max(c, 0) * self._tops[m[0]] if m else c for m, c in terms) < 0
 
     def sum(self, size: Size, body: Callable[[Size], Element], *, unroll: int = 1) -> Element:
         """The sum of `body(k)` for k from 0 up to `size`. Short sums are written out."""
@@ -174,12 +185,17 @@ class Algebra:
             return joined(body(k) for k in range(size))
         name = self.fresh()
         k = sizes.symbol(name)
+        if isinstance(size, int):
+            self._tops[name] = size - 1
         items = self.when(within(k, size), lambda: body(k)).summands.items()
         result = Element((s._replace(bound=(name, *s.bound)), c) for s, c in items)
         return Element.of(Call("#sum", (result,))) if self.exact else result
 
     def each(self, index: Size, size: int, body: Callable[[int], Element]) -> Element:
         """`body(index)`, for a definition that needs the index as a number below `size`."""
+        for name in self.unfoldable:
+            if index == sizes.remainder(sizes.symbol(name), size):
+                raise Unfold(name, size)
         return joined(self.when(equal(index, k), _bind(body, k)) for k in range(size))
 
     def inside(self, ranges: Ranges, body: Callable[[], Element]) -> Element:

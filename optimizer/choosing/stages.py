@@ -15,6 +15,7 @@ from rulegen.rules import Kind
 _NEGLIGIBLE_SHARE = 3e-4
 """Of the model's time. A move that touches less is not worth a timing."""
 _WORTH_A_TRIAL_SHARE = 5e-4
+_WORTH_A_SECOND_TRIAL_SHARE = 3e-3
 
 
 class Stages:
@@ -65,7 +66,7 @@ class Stages:
                 and self._matters(move, _NEGLIGIBLE_SHARE)
             ):
                 self._clock.announce("timing rewrites")
-                self._trials.judge(move)
+                self._trials.judge(move, _WORTH_A_SECOND_TRIAL_SHARE * self._total)
         budget.within_room(self.program, _standing(moves), self._room_left())
         return self._commit(moves)
 
@@ -84,7 +85,7 @@ class Stages:
             elif is_past(deadline):
                 move.record.rejected = _NO_TIME
             else:
-                trials.judge(move)
+                trials.judge(move, _WORTH_A_SECOND_TRIAL_SHARE * self._total)
                 # Most of these lose, so proving waits for a win.
                 if move.record.rejected is None:
                     self._screen(move, None)

@@ -7,6 +7,7 @@ import math
 
 from optimizer.cache import Cache
 from optimizer.choosing.moves import Effect, Move
+from optimizer.clock import is_past
 from optimizer.model.graphs import Cycle
 from optimizer.search.costs import Costs
 from optimizer.timing import session, windows
@@ -16,6 +17,7 @@ from optimizer.timing.session import RunFailed
 from optimizer.translate.writer import Unspellable
 
 _EFFORT = Effort(seconds=0.6, least_rounds=12, margin=0.004)
+_SECOND_EFFORT = Effort(seconds=3.0, least_rounds=16, margin=0.004)
 _GROSS_ERROR = 1e-3
 """On random inputs only a gross error means something. The whole model is checked more finely."""
 _COLD_BYTES = 1 << 19
@@ -29,11 +31,11 @@ class Trials:
     def __init__(self, bench: Bench, costs: Costs, cache: Cache, *, check: bool) -> None:
         self._bench, self._costs, self._cache, self._check = bench, costs, cache, check
 
-    def judge(self, move: Move) -> None:
-        """Fill in the move's record."""
+    def judge(self, move: Move, worthwhile: float = math.inf) -> None:
+        """Fill in the move's record. An unclear gain of `worthwhile` seconds is timed again."""
         record, effect = move.record, move.effects[0]
         try:
-            race, error, tidier = self._measure(effect)
+            race, error, tidier = self._measure(effect, worthwhile / record.places)
         except (RunFailed, Unspellable, Cycle, KeyError) as failure:
             # A clean-up that cannot be timed here still faces the whole-model tests.
             record.rejected = f"it could not be timed: {failure}" if move.algorithm else None
@@ -49,7 +51,7 @@ class Trials:
         elif move.algorithm and race.gain < _LEAST_SHARE * effect.cost_before(self._costs):
             record.rejected = "it gains too little to survive in the whole model"
 
-    def _measure(self, effect: Effect) -> tuple[Race, float, bool]:
+    def _measure(self, effect: Effect, worthwhile: float) -> tuple[Race, float, bool]:
         """The timing, the error, and whether fewer nodes are left."""
         bench, program, costs = self._bench, effect.program, self._costs
         window = windows.around(program, effect.old, effect.reads, costs)
@@ -74,6 +76,10 @@ class Trials:
             if self._check:
                 error = bench.call(session.error_between, bench.runtime, old, new, feed)
             race = bench.call(session.compare, bench.runtime, old, new, feed, _EFFORT, cold)
+            if race.gain > worthwhile and not race.wins and not is_past(costs.deadline):
+                race = bench.call(
+                    session.compare, bench.runtime, old, new, feed, _SECOND_EFFORT, cold
+                )
         # Random inputs can leave the domain of a square root, which says nothing about the rule.
         error = error if math.isfinite(error) else 0.0
         if error <= _GROSS_ERROR:

@@ -92,7 +92,7 @@ class Conv(Op):
         w: Operand,
     ) -> Element:
         filters, width = w.shape.dims[:2]
-        first = 0 if g == 1 else sizes.floor_div(i[1], sizes.floor_div(filters, g)) * width
+        first = 0 if g == 1 else e.divide(i[1], sizes.floor_div(filters, g))[0] * width
 
         def term(channel: Size, taps: Index) -> Element:
             index = (i[0], first + channel, *_positions(i, taps, s, p, d))

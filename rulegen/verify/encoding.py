@@ -149,6 +149,8 @@ class Comparison:
         for summand, coefficient in element.summands.items():
             if not summand.bound:
                 factors = [self._factor(factor, sums) for factor in summand.factors]
+                if self.solver.opaque_products and len(factors) > 1:
+                    factors = [self._apply("product", "Real", factors)]
                 value = nary("*", [_real(coefficient)] * (coefficient != 1) + factors, "1.0")
                 guard = self.solver.condition(all_of(sorted(summand.guard, key=repr)))
                 parts.append(f"(ite {guard} {value} 0.0)" if summand.guard else value)

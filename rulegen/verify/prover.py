@@ -78,11 +78,14 @@ def attempt(rule: Rule, axioms: tuple[Rule, ...]) -> Rule | None:
 
 def holds_for_match(rule: Rule, env: Env, assumed: Condition) -> bool:
     """Prove one direction of a rule, with its kind, for one match outside its scope."""
-    try:
-        _from_definitions(rule, _live(case_of_match(rule, env, assumed)), rule.kind is Kind.EXACT)
-    except (NotProved, NeedsScope):
-        return False
-    return True
+    for opaque_products in (True, False):
+        with contextlib.suppress(NotProved, NeedsScope):
+            cases = _live(case_of_match(rule, env, assumed))
+            for _, solver in cases:
+                solver.opaque_products = opaque_products
+            _from_definitions(rule, cases, rule.kind is Kind.EXACT)
+            return True
+    return False
 
 
 def _scopes(rule: Rule) -> Iterator[tuple[Expr, ...]]:

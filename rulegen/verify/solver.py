@@ -20,6 +20,8 @@ class Solver:
     """Talks SMT-LIB text, which is far quicker than building terms through Z3's Python layer."""
 
     def __init__(self, hypotheses: Condition = True) -> None:
+        self.opaque_products = False
+        """Take a product of elements for an unknown function. That proves less, but is linear."""
         self._context = z3.Context()
         self._pending = [
             "(set-option :produce-unsat-cores true)",

@@ -55,6 +55,16 @@ CASES = [
     ("winograd", conv("1, 32, 9, 9", (32, 32, 5, 5), "<pads=[2, 2, 2, 2]>")),
     ("winograd", conv("1, 32, 5, 9", (32, 32, 1, 7), "<pads=[0, 3, 0, 3]>")),
     ("winograd-few-tiles", conv("n, 32, 7, 7", (32, 32, 3, 3))),
+    ("winograd-rows", conv("n, 32, 9, 11", (40, 32, 3, 3), "<pads=[1, 0, 2, 1]>")),
+    ("winograd-tall-rows", conv("1, 32, 9, 9", (32, 32, 5, 5), "<pads=[2, 2, 2, 2]>")),
+    ("winograd-tall-rows", conv("1, 32, 9, 5", (32, 32, 7, 1), "<pads=[3, 0, 3, 0]>")),
+    (
+        "pool-as-conv",
+        build(
+            "(float[n, 5, h, 6] x) => (float[n, 5, h, 6] y)",
+            "y = AveragePool<kernel_shape=[3, 3], pads=[1, 1, 1, 1], count_include_pad=1>(x)",
+        ),
+    ),
     ("widen-groups", conv("n, 32, h, 6", (64, 4, 1, 3), "<group=8, strides=[2, 1]>")),
     ("pad-depthwise", conv("n, 11, 6, 6", (11, 1, 3, 3), "<group=11>")),
     ("pad-channels", conv("n, 11, 6, 6", (5, 11, 1, 1))),
