@@ -176,7 +176,8 @@ def dropout(
         return [x, namespace(x).ones(x.shape, x.dtype if node.opset < 10 else bool)]
     if key is None:
         raise LoweringError("it is random in training mode, so `apply` needs a key")
-    # Optimizing moves nodes, but keeps the names of the values that still exist.
-    own = jax.random.fold_in(key, np.uint32(zlib.crc32(node.outputs[0].encode())))
+    # Optimizing changes a node's position, but not its name.
+    name = node.proto.name or node.outputs[0]
+    own = jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
     mask = jax.random.bernoulli(own, np.float32(keep), x.shape)
     return [jnp.where(mask, x / (keep or 1), 0), mask]
