@@ -1,0 +1,13 @@
+"""PyTorch modules and functions, optimized. Importing this package imports torch."""
+
+import importlib.util
+
+if missing := [name for name in ("torch", "onnxscript") if not importlib.util.find_spec(name)]:
+    raise ModuleNotFoundError(
+        f"optimizer.torch needs {' and '.join(missing)}: install rulegen with its `torch` extra",
+        name=missing[0],
+    )
+
+from optimizer.torch.module import optimize_torch
+
+__all__ = ["optimize_torch"]
