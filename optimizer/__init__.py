@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from optimizer.lowering import to_jax
     from optimizer.pipeline import optimize
     from optimizer.plans.plan import Plan
-    from optimizer.plans.refitting import refit
+    from optimizer.refitting import refit
     from optimizer.result import Result
 
 __all__ = [
@@ -36,7 +36,7 @@ _HOMES = {
     "optimize": "pipeline",
     "to_jax": "lowering",
     "Plan": "plans.plan",
-    "refit": "plans.refitting",
+    "refit": "refitting",
 }
 
 

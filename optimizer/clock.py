@@ -16,6 +16,8 @@ class Clock:
         self._end = None if limit is None else self.start + limit
         self.reserve = 0.0
         """Seconds that the search must leave for the final tests."""
+        self.finals = 0.0
+        """Seconds that the final tests take when nothing hurries them."""
         self.speedup = 1.0
 
     @property
@@ -25,6 +27,10 @@ class Clock:
     @property
     def left(self) -> float | None:
         return None if self._end is None else max(self._end - time.monotonic(), 0.0)
+
+    @property
+    def search_left(self) -> float | None:
+        return None if self.left is None else max(self.left - self.reserve, 0.0)
 
     def search_deadline(self, share: float = 1.0, *, timed: bool) -> float | None:
         """When a stage should stop. Without a limit, only a stage that takes timings has one."""
@@ -42,9 +48,13 @@ class Clock:
     def hurry(self, seconds: float) -> None:
         self._end = min(self._end or float("inf"), time.monotonic() + seconds)
 
-    def announce(self, stage: str) -> None:
+    def announce(self, stage: str, work: float = 0.0) -> None:
+        """`work` is the seconds that are known to be ahead, apart from the final tests."""
         if self._listener:
-            self._listener(Progress(stage, self.speedup, self.left))
+            left = self.left
+            if left is None and self.finals:
+                left = min(work, max(_USUAL_SEARCH_SECONDS - self.elapsed, 0)) + self.finals
+            self._listener(Progress(stage, self.speedup, left))
 
 
 def is_past(deadline: float | None) -> bool:

@@ -25,6 +25,7 @@ class Progress:
     speedup: float
     """The best so far. It is an estimate until the last stage."""
     seconds_left: float | None
+    """Until the time limit. Without one it is an estimate, once the original has run."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import onnx.defs
 from optimizer import preparation
 from optimizer.cache import Cache
 from optimizer.choosing import budget
-from optimizer.choosing.confirmation import Confirmation, Finalist
+from optimizer.choosing.confirmation import Confirmation, Finalist, usual_seconds
 from optimizer.choosing.finals import Finals
 from optimizer.choosing.moves import Move, replay
 from optimizer.choosing.stages import Stages
@@ -87,22 +87,18 @@ class _Run:
         """The main graph's moves that the result has."""
 
     def result(self) -> Result:
-        model, interrupted = self.original, False
+        interrupted = False
         try:
             self._search()
+            model = self._settle()
         except KeyboardInterrupt:
             interrupted = True
             self.clock.hurry(3 * self.finals.least_seconds if self.finals else 0)
-        try:
             model = self._settle()
-        except KeyboardInterrupt:
-            if interrupted:
-                raise
-            interrupted = True
         report = self.report
         for move in self.stages.tried if self.stages else ():
-            if model is self.original:
-                move.record.rejected = move.record.rejected or "the run was interrupted"
+            if move not in self.used:
+                move.record.rejected = move.record.rejected or "the whole model is left as it is"
             report.rewrites.append(move.record)
         if model is not self.original:
             report.renamed = renaming.renamed(self.original.proto.graph, model.proto.graph)
@@ -129,6 +125,8 @@ class _Run:
         timed = bench.name != "static"
         if timed:
             report.conditions = dict(bench.conditions)
+        if bench.timer:
+            report.conditions["judge"] = getattr(bench.timer, "__name__", "a function")
         if not (timed or self.options.check):
             return
         self.clock.announce("running the original")
@@ -156,6 +154,7 @@ class _Run:
             raise OptionError(
                 f"the time limit is too short: loading and checking this model takes {needed:.0f} s"
             )
+        self.clock.finals = finals.least_seconds + timed * usual_seconds(finals)
         self.clock.reserve = max(1.3 * finals.least_seconds, 0.3 * (self.clock.left or 0))
 
     def _search(self) -> None:
@@ -211,7 +210,7 @@ class _Run:
             check = self.options.check
             best = Confirmation(
                 self.finals, self.bench, self.clock, self._build, check=check
-            ).settle(moves)
+            ).settle(best)
         for move in moves:
             if move.is_wrong:
                 names = ", ".join(move.patches[0].rules)
@@ -238,8 +237,20 @@ class _Run:
         return best.model
 
     def _unchanged(self, why: str) -> Model:
-        self.report.notes.append(why)
-        return self.original
+        """The original, unless spelling it anew gets rid of a forbidden operator."""
+        report, model = self.report, self.original
+        report.notes.append(why)
+        forbidden = report.before.operators.keys() & set(self.options.forbid_ops)
+        if forbidden and (
+            gone := forbidden - Outline.of(plain := self._build([])).operators.keys()
+        ):
+            if self.finals and self.options.check:
+                if fault := self.finals.fault(plain, report):
+                    report.notes.append(f"It cannot do without {min(gone)}, because {fault}.")
+                    return model
+            report.notes.append(f"{', '.join(sorted(gone))} was spelt out, which may be slower.")
+            return plain
+        return model
 
     def _profile(self, program: Program) -> dict[str, float]:
         times: dict[str, float] = {}

@@ -91,18 +91,19 @@ class Rulebook:
                 proved[verdict.rule.name] = verdict.rule
         return [proved[rule.name] for rule in rules]
 
-    def unproved(self, patch: Patch, known: Known) -> str | None:
+    def unproved(self, patch: Patch, known: Known, seconds: float | None = None) -> str | None:
         """A rule that the patch uses outside its scope, and that cannot be proved there."""
+        timeout = _PROOF_SECONDS if seconds is None else min(max(seconds, 1), _PROOF_SECONDS)
         for step in patch.steps:
             for env in step.uses:
                 in_scope = (
                     next(solutions(step.rule.scope or (), env, known.holds), None) is not None
                 )
-                if not (in_scope or self._holds(step.rule, env, known)):
+                if not (in_scope or self._holds(step.rule, env, known, timeout)):
                     return step.rule.name
         return None
 
-    def _holds(self, rule: Rule, env: Env, known: Known) -> bool:
+    def _holds(self, rule: Rule, env: Env, known: Known, timeout: float) -> bool:
         env = {
             name: Tensor(v.shape) if isinstance(v, Tensor) else v for name, v in sorted(env.items())
         }
@@ -114,9 +115,7 @@ class Rulebook:
         if self._cache.get(key) is not True:
             try:
                 with _PROVING:
-                    proved = _PROVER.call(
-                        jobs.holds_for_match, rule, env, assumed, timeout=_PROOF_SECONDS
-                    )
+                    proved = _PROVER.call(jobs.holds_for_match, rule, env, assumed, timeout=timeout)
             except WorkerLost:
                 proved = False
             if not proved:

@@ -18,6 +18,15 @@ from optimizer.timing.session import RunFailed
 _NO_SLOWER, _LEAST_FOR_A_TIE = 0.995, 0.95
 _MOST_CONFIRMED = 2
 _FIRST_SECONDS, _FINAL_SECONDS = 3.0, 12.0
+_USUAL_RUNS = 500
+
+
+def usual_seconds(finals: Finals) -> float:
+    """About how long the races of one finalist take. A quick model's end early."""
+    longest = _FINAL_SECONDS * finals.asked + _FIRST_SECONDS * (
+        1 + len(finals.feeds) - finals.asked
+    )
+    return min(longest, _USUAL_RUNS * finals.run_seconds)
 
 
 @dataclass
@@ -51,10 +60,10 @@ class Confirmation:
         self._build, self._check = build, check
         self._timed = bench.name != "static"
 
-    def settle(self, moves: list[Move]) -> Finalist:
+    def settle(self, whole: Finalist) -> Finalist:
         """The best finalist. If it has a fault, nothing is fit to replace the original."""
-        best = self._try(moves, hopeful=True)
-        if not best.is_accurate and (kept := self._accurate_part(moves)) is not None:
+        best = self._test(whole, hopeful=True)
+        if not best.is_accurate and (kept := self._accurate_part(whole.moves)) is not None:
             best = self._try(kept, hopeful=True)
         if not (self._timed and best.is_accurate) or (best.latencies and not best.fault):
             return best
@@ -85,11 +94,14 @@ class Confirmation:
     def _cost(self) -> float:
         return self._finals.least_seconds
 
-    def _try(
-        self, moves: list[Move], *, timed: bool = True, hopeful: bool = False, sure: bool = False
+    def _try(self, moves: list[Move], **how: bool) -> Finalist:
+        return self._test(Finalist(moves, self._build(moves)), **how)
+
+    def _test(
+        self, finalist: Finalist, *, timed: bool = True, hopeful: bool = False, sure: bool = False
     ) -> Finalist:
-        """Check and screen a set of moves. Confirm it if `sure`, or `hopeful` with reason."""
-        finalist, finals = Finalist(moves, self._build(moves)), self._finals
+        """Check and screen a finalist. Confirm it if `sure`, or `hopeful` with reason."""
+        finals = self._finals
         try:
             with finals.file(finalist.model) as path:
                 if self._check:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import numbers
 import time
 import zlib
 from collections.abc import Iterator
@@ -14,13 +16,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from optimizer.errors import OptionError
+from optimizer.errors import OptionError, TargetError
 from optimizer.feeds import Feed, Feeds
 from optimizer.model import graphs
 from optimizer.model.storage import Model
-from optimizer.options import Options
+from optimizer.options import Options, Timer
 from optimizer.program.frame import Frame
-from optimizer.report import Latency
+from optimizer.report import Latency, Report
 from optimizer.timing import race, session
 from optimizer.timing.accuracy import relative_error
 from optimizer.timing.bench import Bench
@@ -124,6 +126,18 @@ class Finals:
     def error(self, path: str) -> float:
         return self._error(self._bench.reference, path)
 
+    def fault(self, model: Model, report: Report) -> str | None:
+        """Compare a model's outputs. If they pass, the error goes into the report."""
+        try:
+            with self.file(model) as path:
+                error = self.error(path)
+        except RunFailed as failure:
+            return f"the runtime fails on it: {failure}"
+        if error > (allowed := self.allowed(error)):
+            return f"it changes an output by {error:.0e}"
+        report.error, report.allowed_error = error, allowed
+        return None
+
     def allowed(self, error: float) -> float:
         """Some models amplify any change in rounding, so the runtime's own set the scale."""
         if self._options.max_error is not None:
@@ -148,7 +162,8 @@ class Finals:
     ) -> Race:
         bench, feed = self._bench, self.feeds[entry]
         if timer := bench.timer:
-            return race.race(lambda: timer(self.original, feed), lambda: timer(path, feed), effort)
+            old, new = (functools.partial(_seconds, timer, p, feed) for p in (self.original, path))
+            return race.race(old, new, effort)
         return bench.call(
             session.compare, runtime or bench.runtime, self.original, path, feed, effort, False
         )
@@ -158,6 +173,12 @@ class Finals:
         sizes = {name: list(value.shape) for name, value in arrays if isinstance(value, np.ndarray)}
         times = 1e3 * found.before, 1e3 * found.after
         return Latency(sizes, *times, found.speedup, found.low, found.high, found.rounds)
+
+
+def _seconds(timer: Timer, path: str, feed: Feed) -> float:
+    if not (isinstance(found := timer(path, feed), numbers.Real) and 0 < float(found) < math.inf):
+        raise TargetError(f"the target function must return seconds, not {found!r}")
+    return float(found)
 
 
 def _is_unseeded(node: onnx.NodeProto) -> bool:

@@ -110,6 +110,10 @@ class Move:
         return self.record.predicted_ms if measured is None else measured
 
     @property
+    def adds_weights(self) -> bool:
+        return self.algorithm is not None and self.effects[0].growth() > 0
+
+    @property
     def algorithm(self) -> str | None:
         """The rule in it that only a measurement may choose."""
         return next((s.rule.name for s in self.effects[0].patch.steps if s.rule.measured), None)

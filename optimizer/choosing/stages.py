@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from optimizer.choosing import budget
 from optimizer.choosing.moves import Move, moves_of
 from optimizer.choosing.trials import Trials
@@ -16,6 +18,7 @@ _NEGLIGIBLE_SHARE = 3e-4
 """Of the model's time. A move that touches less is not worth a timing."""
 _WORTH_A_TRIAL_SHARE = 5e-4
 _WORTH_A_SECOND_TRIAL_SHARE = 3e-3
+_USUAL_TRIAL_SECONDS = 0.5
 
 
 class Stages:
@@ -59,13 +62,12 @@ class Stages:
         moves = moves_of(self.program, patches, self._stage, self._costs)
         moves = [m for m in moves if m.gain > 0 and m.effects[0].signature() not in self._refused]
         deadline = self._deadline(share)
-        for move in sorted(moves, key=lambda move: -move.gain):
+        for move in self._announced("trying rewrites", sorted(moves, key=lambda move: -move.gain)):
             if (
                 self._screen(move, deadline)
                 and self._trials
                 and self._matters(move, _NEGLIGIBLE_SHARE)
             ):
-                self._clock.announce("timing rewrites")
                 self._trials.judge(move, _WORTH_A_SECOND_TRIAL_SHARE * self._total)
         budget.within_room(self.program, _standing(moves), self._room_left())
         return self._commit(moves)
@@ -78,8 +80,8 @@ class Stages:
         moves = [move for move in moves if self._matters(move, _WORTH_A_TRIAL_SHARE)]
         if any(move.algorithm for move in self.moves):
             moves = [move for move in moves if move.effects[0].growth() <= 0]
-        for move in sorted(moves, key=lambda move: -self._stake(move)):
-            self._clock.announce("timing algorithms")
+        by_stake = sorted(moves, key=lambda move: -self._stake(move))
+        for move in self._announced("timing algorithms", by_stake):
             if move.effects[0].growth() > self._room_left():
                 move.record.rejected = budget.TOO_LARGE
             elif is_past(deadline):
@@ -91,6 +93,13 @@ class Stages:
                     self._screen(move, None)
         budget.best_alternatives(_standing(moves), self._room_left())
         return self._commit(moves)
+
+    def _announced(self, stage: str, moves: list[Move]) -> Iterator[Move]:
+        start = self._clock.elapsed
+        for done, move in enumerate(moves):
+            each = (self._clock.elapsed - start + _USUAL_TRIAL_SECONDS) / (done + 1)
+            self._clock.announce(stage, each * (len(moves) - done))
+            yield move
 
     def _stake(self, move: Move) -> float:
         return move.effects[0].cost_before(self._costs) * len(move.effects)
@@ -107,7 +116,7 @@ class Stages:
         for steps in {id(p.steps): p for p in move.patches}.values():
             if is_past(deadline):
                 record.rejected = _NO_TIME
-            elif rule := self._book.unproved(steps, frame.known):
+            elif rule := self._book.unproved(steps, frame.known, self._clock.search_left):
                 record.rejected = f"{rule} could not be proved for these sizes"
         exact = all(step.rule.kind is Kind.EXACT for step in move.patches[0].steps)
         if not (exact or record.rejected or all(e.has_finite_weights() for e in move.effects)):

@@ -48,8 +48,11 @@ class Trials:
             record.rejected = "it is slower"
         elif not (race.wins and race.speedup > _LEAST_SPEEDUP) and (move.algorithm or not tidier):
             record.rejected = "it is not clearly faster"
-        elif move.algorithm and race.gain < _LEAST_SHARE * effect.cost_before(self._costs):
+        elif move.adds_weights and race.gain < _LEAST_SHARE * effect.cost_before(self._costs):
             record.rejected = "it gains too little to survive in the whole model"
+
+    def _has(self, seconds: float) -> bool:
+        return self._costs.deadline is None or not is_past(self._costs.deadline - seconds)
 
     def _measure(self, effect: Effect, worthwhile: float) -> tuple[Race, float, bool]:
         """The timing, the error, and whether fewer nodes are left."""
@@ -76,7 +79,7 @@ class Trials:
             if self._check:
                 error = bench.call(session.error_between, bench.runtime, old, new, feed)
             race = bench.call(session.compare, bench.runtime, old, new, feed, _EFFORT, cold)
-            if race.gain > worthwhile and not race.wins and not is_past(costs.deadline):
+            if race.gain > worthwhile and not race.wins and self._has(_SECOND_EFFORT.seconds):
                 race = bench.call(
                     session.compare, bench.runtime, old, new, feed, _SECOND_EFFORT, cold
                 )

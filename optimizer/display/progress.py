@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 
 from optimizer.options import Progress
 
+_REPEAT_SECONDS = 10
+
 
 def _line(progress: Progress) -> str:
     parts = [progress.stage, f"best so far about {progress.speedup:.2f}x"]
     if progress.seconds_left is not None:
-        parts.append(f"{progress.seconds_left:.0f} s left")
+        parts.append(f"about {progress.seconds_left:.0f} s left")
     return "; ".join(parts)
 
 
@@ -24,11 +27,12 @@ def shown() -> Iterator[Callable[[Progress], None]]:
         with console.status("starting") as status:
             yield lambda progress: status.update(_line(progress))
         return
-    stages = [""]
+    stage, shown_at = "", 0.0
 
     def show(progress: Progress) -> None:
-        if progress.stage != stages[-1]:
-            stages.append(progress.stage)
+        nonlocal stage, shown_at
+        if progress.stage != stage or time.monotonic() > shown_at + _REPEAT_SECONDS:
+            stage, shown_at = progress.stage, time.monotonic()
             console.print(_line(progress), soft_wrap=True)
 
     yield show

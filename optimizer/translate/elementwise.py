@@ -71,7 +71,10 @@ _UNNAMED = [
 def _named(c: Lifter) -> str:
     binary = c.node.op_type in _BINARY
     require(len(c.inputs) == 1 + binary)
-    return c.op("zip" if binary else "map", (_NAMED[c.node.op_type],), *c.inputs)
+    # Rules spell a bias or a scale with the constant last, and exporters either way.
+    commutes = c.node.op_type in ("Add", "Mul")
+    operands = sorted(c.inputs, key=c.frame.is_const) if commutes else c.inputs
+    return c.op("zip" if binary else "map", (_NAMED[c.node.op_type],), *operands)
 
 
 @lifts(*_UNNAMED, "Pow", first=True)

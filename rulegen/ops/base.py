@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from rulegen.conditions import Condition
 from rulegen.shapes import Shape
@@ -19,6 +19,18 @@ class Attr(enum.Enum):
     REAL = "a number"
     FUNCTION = "a function name"
     TABLE = "a matrix of numbers"
+
+
+class Onnx(NamedTuple):
+    """The ONNX operator whose inputs are exactly an operator's operands."""
+
+    op_type: str
+    since: int
+    """The first opset in which it means this."""
+    attrs: tuple[str, ...] = ()
+    """The ONNX names of the attributes. `axis` is an axis of the first operand."""
+    fixed: tuple[tuple[str, Any], ...] = ()
+    """Further attributes, and the value that each must have."""
 
 
 class Op:
@@ -46,6 +58,8 @@ class Op:
     """Every element of an operand is in the result."""
     adds_zeros: ClassVar[bool] = False
     """It makes products with zero that the original may lack, so it can spread a NaN."""
+    onnx: ClassVar[Onnx | None] = None
+    """With this, the optimizer needs no code of its own to read and write it."""
 
     shape: Any
     element: Any

@@ -5,7 +5,7 @@ import numpy as np
 from rulegen.conditions import all_of, at_most
 from rulegen.elements import Algebra, Element, Index, Operand
 from rulegen.numbers import Array, Numbers
-from rulegen.ops.base import Attr, Op, Typed, operator
+from rulegen.ops.base import Attr, Onnx, Op, Typed, operator
 from rulegen.ops.linear import mean_along, mean_of, sum_along
 from rulegen.shapes import Shape, same_shape
 
@@ -62,6 +62,28 @@ class LayerNorm(Op):
         variance = mean_of(n, -1, n.call("mul", centred, centred))
         spread = n.call("sqrt", n.call("add", variance, n.constant(eps)))
         return n.call("add", n.call("mul", n.call("div", centred, spread), scale), bias)
+
+
+@operator
+class RmsNorm(Op):
+    """Unit mean square along the last axis, times `scale`."""
+
+    name, attrs, arity, reach = "rms_norm", (Attr.REAL,), 2, 1
+    onnx = Onnx("RMSNormalization", 23, ("epsilon",), fixed=(("axis", -1), ("stash_type", 1)))
+
+    def shape(self, eps: float, x: Shape, scale: Shape) -> Typed:
+        return _vectors(x, -1, scale)
+
+    def element(
+        self, e: Algebra, i: Index, out: Shape, eps: float, x: Operand, scale: Operand
+    ) -> Element:
+        squares = Operand(x.shape, lambda j: e.call("mul", x.at(j), x.at(j)))
+        spread = e.call("sqrt", e.call("add", mean_along(e, i, -1, squares), e.number(eps)))
+        return e.call("mul", e.call("div", x.at(i), spread), _entry(scale, i[-1:]))
+
+    def evaluate(self, n: Numbers, eps: float, x: Array, scale: Array) -> Array:
+        spread = n.call("sqrt", n.call("add", mean_of(n, -1, n.call("mul", x, x)), n.constant(eps)))
+        return n.call("mul", n.call("div", x, spread), scale)
 
 
 @operator

@@ -49,6 +49,17 @@ def product(rows):
     )
 
 
+def heads(projection, order):
+    return build(
+        "(float[n, t, 6] x) => (float[n, 2, u, v] y)",
+        f"{projection}; r = Reshape(h, dims); y = Transpose<perm={order}>(r)",
+        w=(6, 8),
+        b=(8,),
+        dims=[0, 0, 2, 4],
+    )
+
+
+BIASED = "p = MatMul(x, w); h = Add(b, p)"
 GATED = "(float[n, 2, 3, 5] x, float[n, 2, 1, 1] s) => (float[n, 2, 3, 5] y)"
 CASES = [
     ("winograd", conv("n, 32, 9, 11", (40, 32, 3, 3), "<pads=[1, 0, 1, 2]>")),
@@ -97,6 +108,25 @@ CASES = [
             "j = Concat<axis=1>(x, s); y = Conv(j, w, b)",
             w=(2, 4, 1, 1),
             b=(2,),
+        ),
+    ),
+    ("heads-sequence-first", heads(BIASED, [0, 2, 1, 3])),
+    ("heads-sequence-first", heads(BIASED, [0, 2, 3, 1])),
+    ("unbiased-heads-sequence-first", heads("h = MatMul(x, w)", [0, 2, 3, 1])),
+    ("linear-as-conv", build("(float[2, 3, 6] x) => (float[2, 3, 8] h)", BIASED, w=(6, 8), b=(8,))),
+    (
+        "unbiased-conv-over-concat",
+        build(
+            GATED.replace("1, 1", "3, 5"),
+            "j = Concat<axis=1>(x, s); y = Conv(j, w)",
+            w=(2, 4, 1, 1),
+        ),
+    ),
+    (
+        "interleave-by-product",
+        build(
+            "(float[n, 4, t] x) => (float[n, u] y)",
+            "p = Transpose<perm=[0, 2, 1]>(x); y = Flatten(p)",
         ),
     ),
     ("strassen", product("2, 64")),

@@ -35,6 +35,18 @@ def test_towers_joined_in_another_order_stay_right():
     assert operators(result)["Tanh"] < 12
 
 
+@pytest.mark.parametrize(("axis", "scale", "moves"), [(-1, (8,), True), (1, (6, 8), False)])
+def test_a_selection_passes_an_rms_norm_of_the_last_axis(axis, scale, moves):
+    model = build(
+        "(float[n, 6, 8] x) => (float[n, 8] y)",
+        f"r = RMSNormalization<axis={axis}>(x, s); y = Gather<axis=1>(r, last)",
+        opset=23,
+        s=scale,
+        last=np.int64(5),
+    )
+    assert ("slice-rms-norm" in rewritten(model, dims={"n": 4096}).report.rules) == moves
+
+
 def test_portable_stacks_no_weights():
     result = rewritten(towers(12, joined(f"t{n}" for n in range(12))), portable=True)
     assert operators(result)["Gemm"] + operators(result)["MatMul"] == 12

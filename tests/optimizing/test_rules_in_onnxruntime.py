@@ -34,7 +34,8 @@ RULES = [
 
 
 def in_onnxruntime(term, env, arrays):
-    frame = Frame(Model(build("(float x) => (float y)", "")), onnx.GraphProto(), "rg_")
+    opset = max([18, *(node.op.onnx.since for node in nodes_in(term) if node.op.onnx)])
+    frame = Frame(Model(build("(float x) => (float y)", "", opset)), onnx.GraphProto(), "rg_")
     names, defs = {}, {}
     for part in subterms(term):
         names[part] = name = part.name if isinstance(part, Name) else f"t{len(names)}"

@@ -58,6 +58,29 @@ def test_a_function_as_target_has_the_last_word():
     assert (result.status, result.model) == ("unchanged", model)
 
 
+def test_openvino_can_judge_the_finalists():
+    import openvino
+
+    compiled = {}
+
+    def seconds(path, inputs):
+        if path not in compiled:
+            compiled[path] = openvino.compile_model(path, "CPU")
+        start = time.perf_counter()
+        compiled[path](inputs)
+        return time.perf_counter() - start
+
+    result = optimizer.optimize(model := linear_chain(512), target=seconds, **LARGE)
+    assert (result.status, operators(result), len(compiled)) == ("faster", {"MatMul": 1}, 2)
+    assert result.report.conditions["judge"] == "seconds"
+    assert_same(model, result.model)
+
+
+def test_a_function_as_target_must_give_seconds():
+    with pytest.raises(optimizer.TargetError, match="must return seconds, not None"):
+        optimizer.optimize(linear_chain(256), target=lambda path, inputs: None, **LARGE)
+
+
 def test_a_loss_at_any_size_rejects_a_rewrite():
     def loses_when_small(path, inputs):
         return len(onnx.load(path).graph.node) ** (1 if len(inputs["x"]) > 1 else -1)
@@ -155,6 +178,17 @@ def test_a_forbidden_operator_is_not_added():
     assert operators(result) == {"MatMul": 1, "Add": 1}
 
 
+def test_a_forbidden_operator_of_the_input_is_spelt_out_or_named():
+    model = build(
+        "(float[n, 8] x) => (float[n, 8] y)", "p = Gemm(x, w, b); y = Elu(p)", w=(8, 8), b=(8,)
+    )
+    result = optimizer.optimize(model, target="static", forbid_ops=["Gemm", "Elu"])
+    assert operators(result) == {"MatMul": 1, "Add": 1, "Elu": 1}
+    assert "The input has Elu" in result.report.notes[-1]
+    assert optimizer.refit(result.plan, model).model == result.model
+    assert_same(model, result.model)
+
+
 def test_fixed_shapes_are_only_on_request():
     def batch(**options):
         result = optimizer.optimize(linear_chain(), target="static", dims={"n": 5}, **options)
@@ -221,6 +255,7 @@ def test_an_interrupt_returns_a_checked_model(ctrl_c, stage):
 
     result = optimizer.optimize(model := linear_chain(), target="static", progress=interrupt)
     assert result.status == "interrupted"
+    assert ("Add" in operators(result)) == (stage == "searching")
     assert_same(model, result.model)
 
 

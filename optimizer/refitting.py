@@ -60,7 +60,7 @@ def refit(
             options = dataclasses.replace(options, inputs=inputs, shapes=None)
         if check and (fault := _fault(source, model, options, report)):
             report.notes.append(f"The plan was not applied, because {fault}.")
-            model, report.status, report.error = source, "unchanged", None
+            model, report.status = source, "unchanged"
             for rewrite in report.rewrites:
                 rewrite.rejected = rewrite.rejected or fault
     report.renamed = renaming.renamed(source.proto.graph, model.proto.graph)
@@ -106,11 +106,4 @@ def _fault(source: Model, model: Model, options: Options, report: Report) -> str
             report.status = "unchecked"
             report.notes.append(f"Outputs went unchecked, since the original failed: {failure}")
             return None
-        try:
-            with finals.file(model) as path:
-                report.error = finals.error(path)
-        except RunFailed as failure:
-            return f"the runtime fails on the result: {failure}"
-        report.allowed_error = finals.allowed(report.error)
-    wrong = report.error > report.allowed_error
-    return f"it changes an output by {report.error:.0e}" if wrong else None
+        return finals.fault(model, report)
