@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,16 @@ class Patch:
     steps: tuple[Step, ...] = ()
     """The rule applications that prove it. A patch from a plan has none."""
     grounds: Grounds = field(default_factory=Grounds)
+
+    @classmethod
+    def joined(cls, patches: Sequence[Patch]) -> Patch:
+        grounds = zip(*(patch.grounds for patch in patches), strict=True)
+        return cls(
+            {name: found for patch in patches for name, found in patch.changed.items()},
+            {name: found for patch in patches for name, found in patch.fresh.items()},
+            tuple(step for patch in patches for step in patch.steps),
+            Grounds(*(tuple(dict.fromkeys(itertools.chain(*parts))) for parts in grounds)),
+        )
 
     @cached_property
     def rules(self) -> tuple[str, ...]:

@@ -76,8 +76,11 @@ class Search:
         except Cycle:
             return []
 
-    def trials(self, program: Program) -> Iterator[Patch]:
+    def trials(self, program: Program) -> list[Patch]:
         """A patch for each match of a rule that only a measurement may choose."""
+        return _with_shared_work_joined(program, list(self._matches(program)))
+
+    def _matches(self, program: Program) -> Iterator[Patch]:
         whole = Region.of(program, program.computed)
         space = Space(program, whole, units=False)
         names = {term: name for name, term in reversed(space.terms.items())}
@@ -118,3 +121,18 @@ class Search:
         except Cycle:
             return None
         return patches[0] if len(patches) == 1 else None
+
+
+def _with_shared_work_joined(program: Program, patches: list[Patch]) -> list[Patch]:
+    """Patches at different places that add the same value pay for it once, so they become one."""
+    adding: dict[str, list[Patch]] = {}
+    for patch in patches:
+        for name, definition in patch.fresh.items():
+            if not (program.frame.is_const(name) or definition.op.name == "reshape"):
+                adding.setdefault(name, []).append(patch)
+    joined: dict[Patch, Patch] = {}
+    for group in adding.values():
+        places = [name for patch in group for name in patch.changed]
+        if len(group) > 1 and len(set(places)) == len(places) and joined.keys().isdisjoint(group):
+            joined.update(dict.fromkeys(group, Patch.joined(group)))
+    return list(dict.fromkeys(joined.get(patch, patch) for patch in patches))

@@ -7,7 +7,7 @@ import numpy as np
 from rulegen.conditions import all_of
 from rulegen.elements import Algebra, Element, Index, Operand
 from rulegen.numbers import Array, Numbers
-from rulegen.ops.base import Attr, Op, Typed, operator
+from rulegen.ops.base import Attr, Onnx, Op, Typed, operator
 from rulegen.shapes import Shape, broadcast
 
 UNARY = ("relu", "neg", "abs", "recip", "sqrt", "exp", "tanh", "sigmoid", "isnan")
@@ -80,3 +80,20 @@ class Where(Op):
 
     def dtype(self, attrs: tuple[Any, ...], operands: tuple[str, ...]) -> str | None:
         return super().dtype(attrs, operands[1:])
+
+
+@operator
+class AboveZero(Op):
+    """`x` where `x > 0`, and else 0. Unlike `relu`, it turns a NaN into 0."""
+
+    name = "above_zero"
+    onnx = Onnx("ThresholdedRelu", 10, fixed=(("alpha", 0.0),))
+
+    def shape(self, x: Shape) -> Typed:
+        return x, True
+
+    def element(self, e: Algebra, i: Index, out: Shape, x: Operand) -> Element:
+        return e.call("#where", e.call("isnan", x.at(i)), e.number(0), e.call("relu", x.at(i)))
+
+    def evaluate(self, n: Numbers, x: Array) -> Array:
+        return np.where(x > 0, x, np.zeros_like(x))

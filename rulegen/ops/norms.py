@@ -20,7 +20,9 @@ class Softmax(Op):
     def element(self, e: Algebra, i: Index, out: Shape, k: int, x: Operand) -> Element:
         # "#id" keeps an exact proof from equating the kernel with this formula, which overflows.
         powers = Operand(x.shape, lambda j: e.call("exp", e.call("#id", x.at(j))))
-        return e.call("div", powers.at(i), sum_along(e, i, k, powers))
+        share = e.call("div", powers.at(i), sum_along(e, i, k, powers))
+        # An exact proof knows nothing of exp and div, so it is told that this is never negative.
+        return e.call("relu", share) if e.exact else share
 
     def evaluate(self, n: Numbers, k: int, x: Array) -> Array:
         powers = n.call("exp", x - x.max(k, keepdims=True, initial=-np.inf))

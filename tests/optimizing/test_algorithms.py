@@ -1,5 +1,6 @@
 """Every match of a rule that only timing may choose gives a right model, won or lost."""
 
+import numpy as np
 import pytest
 from small_models import assert_same, build
 
@@ -127,6 +128,15 @@ CASES = [
         build(
             "(float[n, 4, t] x) => (float[n, u] y)",
             "p = Transpose<perm=[0, 2, 1]>(x); y = Flatten(p)",
+        ),
+    ),
+    (
+        "nan-guard-as-threshold",
+        build(
+            "(float[3, n, 4] x) => (float[3, n, 4] y)",
+            "s = Add(x, mask); p = Softmax(s); bad = IsNaN(p); y = Where(bad, zero, p)",
+            mask=np.array([[[0, 0, 0, 0]], [[0, -np.inf, 0, 0]], [[-np.inf] * 4]], np.float32),
+            zero=0.0,
         ),
     ),
     ("strassen", product("2, 64")),
