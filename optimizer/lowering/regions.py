@@ -80,7 +80,7 @@ class Program:
             self._constants |= variables
             self._upload(self._constants, list(self._constants))
 
-    def run(self, feed: Mapping[str, Any]) -> Execution:
+    def run(self, feed: Mapping[str, Any], *, backward: bool = True) -> Execution:
         """Compiles the regions for this feed and runs each of them once."""
         check_inputs(self._graph, feed)
         execution = Execution()
@@ -88,7 +88,7 @@ class Program:
             values = self._constants | {name: self._input(name, x) for name, x in feed.items()}
             pending = self._run_host(self._nodes, values, set(), execution)
             while pending:
-                pending, refused = self._run_region(pending, values, execution)
+                pending, refused = self._run_region(pending, values, execution, backward)
                 pending = self._run_host(pending, values, refused, execution)
         execution.outputs = [to_host(values[name]) for name in self._graph.outputs]
         return execution
@@ -150,7 +150,7 @@ class Program:
         return rest
 
     def _run_region(
-        self, pending: list[Node], values: dict[str, Any], execution: Execution
+        self, pending: list[Node], values: dict[str, Any], execution: Execution, backward: bool
     ) -> tuple[list[Node], set[Node]]:
         """Compiles and runs the next region.
 
@@ -184,7 +184,8 @@ class Program:
         arguments = [values[name] for name in names]
         function: Callable[..., dict[str, jax.Array]] = region
         if self._train:
-            positions = [i for i, name in enumerate(names) if name in self._differentiated]
+            varied = self._differentiated if backward else ()
+            positions = [i for i, name in enumerate(names) if name in varied]
             function, arguments = with_backward(region, [*arguments, jax.random.key(0)], positions)
         trace = jax.jit(function).trace(*arguments)
         if trace.out_info:

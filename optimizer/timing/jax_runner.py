@@ -6,6 +6,8 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import functools
+import hashlib
+import pickle
 import statistics
 import time
 from collections.abc import Callable
@@ -46,12 +48,16 @@ class JaxRunner:
     need gradients too, whereas those of a whole model do not.
     """
 
-    def __init__(self, path: str, train: bool = False, *, part: bool = True) -> None:
+    def __init__(self, path: str, train: bool = False, *, part: bool = False) -> None:
         self._program = Program(path, train=train, part=part)
+        self._compiled: dict[bytes, list[Region]] = {}
 
     def prepare(self, feed: dict[str, npt.NDArray[Any]]) -> Callable[[], float]:
         """Compiles for this feed and warms up. Each call of the result gives one run's seconds."""
-        regions = self._program.run(feed).regions
+        # A model is raced several times, and compiling takes longer than a race.
+        if (key := hashlib.sha256(pickle.dumps(feed)).digest()) not in self._compiled:
+            self._compiled[key] = self._program.run(feed).regions
+        regions = self._compiled[key]
         with jax.enable_x64(True):
             timers = [_timer(region) for region in regions]
 
@@ -64,7 +70,7 @@ class JaxRunner:
     def outputs(self, feed: dict[str, npt.NDArray[Any]]) -> list[npt.NDArray[Any]]:
         """The graph's outputs, computed without the GPU's reduced-precision matrix products."""
         with jax.default_matmul_precision("highest"):
-            return self._program.run(feed).outputs
+            return self._program.run(feed, backward=False).outputs
 
 
 def _timer(region: Region) -> Callable[[], float]:

@@ -24,6 +24,8 @@ from rulegen.tensors import Tensor
 _WORTH_TIMING_CALLS = 8
 """Below this many calls' time, a lone timing shows mostly the cost of starting a run."""
 _SAMPLING_SECONDS = 0.02
+_CALLS_IN_TRAINING = 3
+"""The backward pass adds about two kernels for each one."""
 
 
 def _floats(*dims: int, const: bool = False) -> Tensor:
@@ -48,7 +50,8 @@ class TimedCosts(Costs):
         self._start = times[0] or 0.0
         if times[1] and times[2]:
             work = [max(seconds - self._start, seconds / 4) for seconds in (times[1], times[2])]
-            self.rates = Rates(flops(product) / work[0], 3 * byte_count(long) / work[1])
+            call = self.rates.call * (_CALLS_IN_TRAINING if self._bench.runtime.train else 1)
+            self.rates = Rates(flops(product) / work[0], 3 * byte_count(long) / work[1], call)
 
     def seconds(self, kernel: Kernel) -> float:
         timed = self._timed.get(kernel)

@@ -53,7 +53,7 @@ def _runner(runtime: Runtime, path: str) -> Runner:
         if runtime.name == "jax":
             from optimizer.timing.jax_runner import JaxRunner
 
-            _runners[runtime, path] = JaxRunner(path, train=runtime.train)
+            _runners[runtime, path] = JaxRunner(path, train=runtime.train, part=runtime.for_parts)
         else:
             from optimizer.timing.ort_runner import OrtRunner, share_threads
 
