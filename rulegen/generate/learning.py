@@ -18,6 +18,7 @@ from rulegen.generate.scopes import scope_for
 from rulegen.generate.spelling import without_pinned
 from rulegen.rewriting.saturate import Limits, RuleSet
 from rulegen.rules import Rule
+from rulegen.terms import Literal, nodes_in, parts_of
 from rulegen.verify import floats, jobs
 from rulegen.verify.refute import counterexample
 from rulegen.workers import Worker, WorkerLost
@@ -116,7 +117,7 @@ def _rule_for(instance: Instance, seed: int) -> Learned:
         return Learned(instance.as_rule())
     inference = Inference(spellings, example, random.Random(seed))
     for guess in inference.guesses():
-        if floats.new_divisor(guess) is not None:
+        if floats.new_divisor(guess) is not None or _keeps_sizes(without_pinned(guess)):
             return Learned(guess)
         # A proof in a scope says nothing about the guard outside it, so there the walk goes on.
         scoped = scope_for(without_pinned(guess), example, wide=True)
@@ -131,6 +132,13 @@ def _rule_for(instance: Instance, seed: int) -> Learned:
         examples = (Instance.of(proved, env) for env in inference.examples(_EXAMPLES))
         return Learned(proved, tuple(examples), proved=True)
     return Learned(instance.as_rule())
+
+
+def _keeps_sizes(rule: Rule) -> bool:
+    """Whether it spells out the sizes of its example, which no model is likely to have."""
+    views = (node for node in nodes_in(*rule.left) if node.op.name in ("reshape", "expand"))
+    sizes = (part for node in views for part in parts_of(node.attrs[0]))
+    return any(isinstance(part, Literal) and part.value != 1 for part in sizes)
 
 
 def _harder_proof(guess: Rule, example: Env, inference: Inference) -> Rule | None:

@@ -128,6 +128,12 @@ def test_accident_of_the_shapes_is_not_learned():
     assert not any(item.proved for item in learning.learn((), accident, seed=0))
 
 
+def test_rule_for_one_shape_alone_is_not_learned():
+    found = instance("reshape([1, 4, 4], a) + b => reshape([1, 4, 4], b + a)", a=(4, 4), b=(4, 4))
+    proved = [item.rule for item in learning.learn((), found, seed=0) if item.proved]
+    assert not any("4, 4" in str(rule.left[0]) for rule in proved)
+
+
 def test_what_known_rules_derive_is_not_learned():
     found = instance("((a @ b) @ c) @ a => a @ (b @ (c @ a))", a=(4, 4), b=(4, 4), c=(4, 4))
     assert learning.learn((), found, seed=0)
