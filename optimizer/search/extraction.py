@@ -105,7 +105,11 @@ class Extraction:
                 return None
             choice = {self.graph.find(term): term for term in chosen}
             if not (cycles := self._cycles(choice)):
-                return choice | self.free
+                found = [choice | self.free]
+                if attempt > _MOST_CUTS and (other := self._greedy(costs)):
+                    # The later cuts forbid terms outright, perhaps those of the best solution.
+                    found.append(other)
+                return min(found, key=lambda terms: sum(costs.get(t, 0) for t in terms.values()))
             for cycle in cycles:
                 self._forbid_cycles(problem, set(cycle))
                 self._forbid_cycles(
