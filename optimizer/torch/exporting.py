@@ -52,7 +52,7 @@ def export(
     if train:
         _require_plain_gradients(program.graph_module)
     with explained(), _quiet():
-        if behaviour.written or train:
+        if behaviour.written or behaviour.draws:
             program = program.run_decompositions(forms.TRAINING)
         model: onnx.ModelProto = torch.onnx.export(
             program,
