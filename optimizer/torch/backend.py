@@ -45,7 +45,7 @@ class Compiled:
                     self.prepare(arguments)
                 if self._run is not None:
                     return self._run(tensors)
-            except (ModelError, TargetError) as error:
+            except (ModelError, OptionError, TargetError) as error:
                 self._declined = True
                 warn(error)
         return self._capture.graph(*arguments)
