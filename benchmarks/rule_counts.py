@@ -27,6 +27,7 @@ def main() -> None:
         own = [rule for rule in rules if rule.origin == origin]
         needed = [rule for rule in own if rule not in reached]
         print(f"{origin}: {len(own)} rules, {sum(bool(rule.by) for rule in own)} over the axioms")
+        print(f"  {sum(len(rule.by or ()) > 1 for rule in own)} need two axioms or more")
         print(f"  {len(needed)} not reached by the others, of which")
         print(f"  {sum(map(holds_at_every_rank, needed))} are recorded as proved for every rank")
         print(f"  {sum(rule.scope == () for rule in needed)} also for every attribute")

@@ -37,7 +37,14 @@ STAGES = {
     "over axioms": "  proved over the axioms",
 }
 _ONLY_FROM_MODELS, _ONLY_IN_WORLDS = ("subgraphs",), ("general", "distinct")
-_SPELT_WITH = {"sub": ("add", "neg"), "div": ("mul", "recip"), "slice": ("concat",)}
+_SPELT_WITH = {
+    "sub": ("add", "neg"),
+    "div": ("mul", "recip"),
+    "slice": ("concat",),
+    "relu": ("maximum", "scalar"),
+    "maximum": ("relu", "scalar"),
+    "minimum": ("maximum", "neg"),
+}
 
 
 @dataclass(frozen=True)
