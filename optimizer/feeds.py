@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from rulegen.numbers import Array
 
 Feed = dict[str, Any]
 _SEQUENCE, _IMAGE, _PAST = 128, 224, 32
+_MOST_SETTINGS = 3
 
 
 class Input(NamedTuple):
@@ -177,9 +179,12 @@ class Feeds:
             if name not in feed and not found.optional:
                 if found.dtype is None or (shape := self.shape(name, entry)) is None:
                     return None
-                masks = "mask" in name.lower()
+                # A few numbers are often settings, such as a speed, that must not be near zero.
+                few = found.dims == shape and math.prod(shape) <= _MOST_SETTINGS and len(shape) <= 1
                 feed[name] = (
-                    np.ones(shape, found.dtype) if masks else filler(shape, found.dtype, seed=seed)
+                    np.ones(shape, found.dtype)
+                    if "mask" in name.lower()
+                    else filler(shape, found.dtype, seed=seed, positive=few)
                 )
         return feed
 

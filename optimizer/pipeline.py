@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,12 +35,13 @@ from optimizer.rulebook import Rulebook, version
 from optimizer.search.costs import Costs
 from optimizer.timing.bench import Bench
 from optimizer.timing.kernels import TimedCosts
-from optimizer.timing.session import RunFailed
+from optimizer.timing.session import RunFailed, TooSlow
 from optimizer.translate.emitting import emit
 
 _SMALL_FILE_BYTES = 4096
 """Any file may grow to this: in a tiny one, names outweigh the weights."""
 _BODY_ROOM_BYTES = 1 << 12
+_START_SECONDS = 3.0
 _PLANNED = ("mode", "freeze_defaults", "fix_shapes", "keep", "portable", "max_error")
 
 
@@ -130,9 +132,14 @@ class _Run:
         if not (timed or self.options.check):
             return
         self.clock.announce("running the original")
+        if (left := self.clock.left) is not None:
+            # Checking a result takes several times as long as this first load and run.
+            bench.patience = max(left / 3, min(left, _START_SECONDS), 0.01)
         try:
             self.finals = finals = Finals(self.original, self.feeds, bench, self.options)
         except RunFailed as failure:
+            if left is not None and isinstance(failure, TooSlow):
+                raise self._too_short(f"more than {bench.patience:.2g} s to load or run") from None
             bench.name, report.conditions, report.status = (
                 "static",
                 {"target": "static"},
@@ -151,11 +158,13 @@ class _Run:
             )
         if not self.clock.allows(finals.least_seconds):
             needed = self.clock.elapsed + finals.least_seconds
-            raise OptionError(
-                f"the time limit is too short: loading and checking this model takes {needed:.0f} s"
-            )
+            raise self._too_short(f"{math.ceil(needed)} s to load and check")
         self.clock.finals = finals.least_seconds + timed * usual_seconds(finals)
         self.clock.reserve = max(1.3 * finals.least_seconds, 0.3 * (self.clock.left or 0))
+
+    def _too_short(self, need: str) -> OptionError:
+        inputs = "" if self.feeds.given else " on made-up inputs"
+        return OptionError(f"the time limit is too short: this model takes {need}{inputs}")
 
     def _search(self) -> None:
         options, bench = self.options, self.bench
@@ -230,27 +239,29 @@ class _Run:
             best.races[0].wins if best.races else best.moves or inner
         ):
             report.status = "faster"
-        final = replay(stages.first, best.moves)
-        report.profile = {"before": self._profile(stages.first), "after": self._profile(final)}
+        report.profile_is_measured = bool(best.profile)
+        report.profile = best.profile or {
+            "before": self._profile(stages.first),
+            "after": self._profile(replay(stages.first, best.moves)),
+        }
         report.rewrites += [move.record for move in inner]
         self.used = best.moves
         return best.model
 
     def _unchanged(self, why: str) -> Model:
         """The original, unless spelling it anew gets rid of a forbidden operator."""
-        report, model = self.report, self.original
+        report = self.report
         report.notes.append(why)
-        forbidden = report.before.operators.keys() & set(self.options.forbid_ops)
-        if forbidden and (
-            gone := forbidden - Outline.of(plain := self._build([])).operators.keys()
-        ):
-            if self.finals and self.options.check:
-                if fault := self.finals.fault(plain, report):
-                    report.notes.append(f"It cannot do without {min(gone)}, because {fault}.")
-                    return model
-            report.notes.append(f"{', '.join(sorted(gone))} was spelt out, which may be slower.")
-            return plain
-        return model
+        if not (forbidden := report.before.operators.keys() & set(self.options.forbid_ops)):
+            return self.original
+        plain = self._build([])
+        if not (gone := ", ".join(sorted(forbidden - Outline.of(plain).operators.keys()))):
+            return self.original
+        if self.finals and self.options.check and (fault := self.finals.fault(plain, report)):
+            report.notes.append(f"The model without {gone} was turned down, because {fault}.")
+            return self.original
+        report.notes.append(f"{gone} was spelt out, which may be slower.")
+        return plain
 
     def _profile(self, program: Program) -> dict[str, float]:
         times: dict[str, float] = {}

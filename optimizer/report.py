@@ -55,6 +55,8 @@ class Operation:
     name: str
     operator: str
     reads: list[str]
+    shape: str = ""
+    """Of its result, such as `1x128x768`."""
 
 
 @dataclass
@@ -89,7 +91,9 @@ class Report:
     allowed_error: float | None = None
     rewrites: list[Rewrite] = field(default_factory=list)
     profile: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Before and after: the cost model's milliseconds for each kind of operator."""
+    """Before and after: milliseconds for each kind of operator."""
+    profile_is_measured: bool = False
+    """Whether ONNX Runtime's profiler gave those, and not the cost model."""
     renamed: dict[str, list[str]] = field(default_factory=dict)
     """For each node that was rewritten, the nodes that stand in its place."""
     notes: list[str] = field(default_factory=list)

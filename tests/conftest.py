@@ -7,7 +7,3 @@ import pytest
 def own_cache(tmp_path_factory):
     """No test reads or writes the user's cache."""
     os.environ["RULEGEN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
-
-
-# Importing OpenVINO sends usage statistics unless this is set.
-os.environ["CI"] = "true"

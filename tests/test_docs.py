@@ -32,9 +32,9 @@ def commands(page):
 
 def run(folder, *line):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return subprocess.run(
-        line, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
+    # Without CI, importing OpenVINO sends usage statistics.
+    env = os.environ | {"PATH": path, "CI": "true"}
+    return subprocess.run(line, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture

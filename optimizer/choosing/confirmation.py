@@ -37,6 +37,7 @@ class Finalist:
     allowed: float | None = None
     races: list[Race] = field(default_factory=list)
     latencies: list[Latency] = field(default_factory=list)
+    profile: dict[str, dict[str, float]] = field(default_factory=dict)
     screening: float = 0.0
     """The speedup in a first, short race."""
     fault: str | None = None
@@ -137,6 +138,7 @@ class Confirmation:
                 seconds = clock.share(2 * _FINAL_SECONDS, shares)
                 found = finals.race(path, entry, Effort(seconds, 15, 0.005, stop_when_clear=False))
             finalist.races.append(found)
+            finalist.profile = finalist.profile or finals.profile(path, finalist.races[0])
             finalist.latencies.append(finals.latency(entry, found))
             if found.speedup < _NO_SLOWER if asked else found.high < _NO_SLOWER:
                 return "the whole model is slower" + ("" if asked else " at a second size")

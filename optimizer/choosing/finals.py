@@ -27,7 +27,7 @@ from optimizer.timing import race, session
 from optimizer.timing.accuracy import relative_error
 from optimizer.timing.bench import Bench
 from optimizer.timing.race import Effort, Race
-from optimizer.timing.session import RunFailed
+from optimizer.timing.session import Crashed, RunFailed
 
 _USUAL_ERROR = 5e-5
 _NOISE_FACTOR = 2
@@ -53,7 +53,7 @@ class Finals:
         try:
             self.run_seconds = max(self._run(feed) for feed in self.feeds)
         except RunFailed as failure:
-            if feeds.given and "worker process" not in str(failure):
+            if feeds.given and not isinstance(failure, Crashed):
                 raise OptionError(f"the model does not run on these inputs: {failure}") from None
             raise
         bench.patience = 60 + 20 * self.load_seconds + 200 * self.run_seconds
@@ -112,7 +112,7 @@ class Finals:
 
     @property
     def _plain(self) -> session.Runtime:
-        return dataclasses.replace(self._bench.reference, optimize=False)
+        return dataclasses.replace(self._bench.reference, optimize=False, traces=None)
 
     @contextmanager
     def file(self, model: Model) -> Iterator[str]:
@@ -167,6 +167,19 @@ class Finals:
         return bench.call(
             session.compare, runtime or bench.runtime, self.original, path, feed, effort, False
         )
+
+    def profile(self, path: str, found: Race) -> dict[str, dict[str, float]]:
+        """The runtime's own profiles, in milliseconds of the latencies that a race measured."""
+        bench = self._bench
+        sides = {"before": (self.original, found.before), "after": (path, found.after)}
+        profiles = {
+            side: {
+                kind: 1e3 * seconds * share
+                for kind, share in bench.call(session.profile, bench.runtime, file).items()
+            }
+            for side, (file, seconds) in sides.items()
+        }
+        return profiles if all(profiles.values()) else {}
 
     def latency(self, entry: int, found: Race) -> Latency:
         arrays = self.feeds[entry].items()

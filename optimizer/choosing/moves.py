@@ -135,13 +135,19 @@ def _record(effects: list[Effect], costs: Costs) -> Rewrite:
 
 
 def describe(rules: list[RuleUse], effects: Sequence[Effect], predicted_ms: float) -> Rewrite:
-    before = [found for e in effects[:1] for found in _operations(e.old, e.program.defs)]
-    after = [found for e in effects[:1] for found in _operations(e.new, e.defs)]
+    before = [found for e in effects[:1] for found in _operations(e.old, e.program.defs, e)]
+    after = [found for e in effects[:1] for found in _operations(e.new, e.defs, e)]
     return Rewrite(rules, len(effects), before, after, predicted_ms)
 
 
-def _operations(names: Sequence[str], defs: Mapping[str, Def]) -> list[Operation]:
-    return [Operation(n, defs[n].label, list(defs[n].args)) for n in names[-_MOST_OPERATIONS:]]
+def _operations(names: Sequence[str], defs: Mapping[str, Def], effect: Effect) -> list[Operation]:
+    def shape(name: str) -> str:
+        tensor = effect.program.frame.tensors.get(name)
+        dims = tensor.shape.dims if tensor else ()
+        return "x".join(str(size) if isinstance(size, int) else "?" for size in dims)
+
+    shown = names[-_MOST_OPERATIONS:]
+    return [Operation(n, defs[n].label, list(defs[n].args), shape(n)) for n in shown]
 
 
 def replay(program: Program, moves: Iterable[Move]) -> Program:

@@ -19,10 +19,11 @@ section { border: 1px solid #d5dbe3; border-radius: 6px; padding: 0 1rem 1rem; m
 .pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem }
 figure { margin: 0; overflow: auto; max-height: 34rem } figcaption, small { color: #566273 }
 svg text { font: 11px system-ui, sans-serif } svg path { fill: none; stroke: #8793a3 }
+svg .shape { font-size: 9px; fill: #3d4858 } td:first-child { white-space: pre-wrap }
 .before { fill: #c9d0d9 } .after { fill: #8fc1f0 }
 """
 _ON_DEMAND = "<small>Each use outside these scopes was proved for its own sizes.</small>"
-_BOX, _ROW, _GAP = 92, 36, 8
+_BOX, _TALL, _ROW, _GAP = 124, 30, 42, 8
 _MOST_BARS, _MOST_DRAWN = 12, 40
 
 
@@ -84,16 +85,21 @@ def _chart(report: Report) -> str:
     scale, marks = 520 / max(*peaks.values(), 1e-9, 0.0), []
     for row, kind in enumerate(kinds):
         marks.append(
-            f'<text x="112" y="{row * 34 + 18}" text-anchor="end">{escape(kind[:18])}</text>'
+            f'<text x="182" y="{row * 34 + 18}" text-anchor="end">{escape(kind[:28])}</text>'
         )
         for offset, side, times in ((2, "before", before), (16, "after", after)):
             y, ms = row * 34 + offset, times.get(kind, 0)
             marks.append(
-                f'<rect class="{side}" x="120" y="{y}" width="{ms * scale:.1f}" height="13"/>'
-                f'<text x="{124 + ms * scale:.1f}" y="{y + 11}">{ms:.3g} ms {side}</text>'
+                f'<rect class="{side}" x="190" y="{y}" width="{ms * scale:.1f}" height="13"/>'
+                f'<text x="{194 + ms * scale:.1f}" y="{y + 11}">{ms:.3g} ms {side}</text>'
             )
-    caption = "<figcaption>By kind of operator, as the cost model sees it.</figcaption>"
-    return f"<figure>{caption}{_svg(760, len(kinds) * 34, marks)}</figure>"
+    how = (
+        "kernel, from ONNX Runtime's profile of one run, scaled to the measured latency"
+        if report.profile_is_measured
+        else "operator, as the cost model sees it"
+    )
+    caption = f"<figcaption>By kind of {how}.</figcaption>"
+    return f"<figure>{caption}{_svg(830, len(kinds) * 34, marks)}</figure>"
 
 
 def _card(rewrite: Rewrite) -> str:
@@ -125,15 +131,17 @@ def _graph(side: str, operations: Sequence[Operation]) -> str:
             start = c * (_BOX + _GAP) + _BOX // 2
             bend = _BOX * 0.7 * (c == column and row - r > 1)
             edges.append(
-                f'<path d="M{start} {r * _ROW + 22} Q{(start + x + _BOX // 2) / 2 + bend * 1.6}'
-                f' {(r * _ROW + 22 + y) / 2} {x + _BOX // 2} {y}"/>'
+                f'<path d="M{start} {r * _ROW + _TALL} Q{(start + x + _BOX // 2) / 2 + bend * 1.6}'
+                f' {(r * _ROW + _TALL + y) / 2} {x + _BOX // 2} {y}"/>'
             )
         tip = escape(re.sub(r"[\x00-\x1f]", " ", operation.name))
         boxes.append(
             f"<g><title>{tip}</title>"
-            f'<rect class="{side}" x="{x}" y="{y}" width="{_BOX}" height="22" rx="4"/>'
-            f'<text x="{x + _BOX // 2}" y="{y + 15}" text-anchor="middle">'
-            f"{escape(operation.operator[:16])}</text></g>"
+            f'<rect class="{side}" x="{x}" y="{y}" width="{_BOX}" height="{_TALL}" rx="4"/>'
+            f'<text x="{x + _BOX // 2}" y="{y + 13}" text-anchor="middle">'
+            f"{escape(operation.operator[:20])}</text>"
+            f'<text class="shape" x="{x + _BOX // 2}" y="{y + 25}" text-anchor="middle">'
+            f"{escape(operation.shape[-22:])}</text></g>"
         )
     width, height = max(widths.values(), default=1) * (_BOX + _GAP) + 20, len(widths) * _ROW
     svg = _svg(width, height, edges + boxes)

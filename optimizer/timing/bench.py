@@ -8,17 +8,19 @@ import functools
 import itertools
 import platform
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
+from optimizer.clock import is_past
 from optimizer.errors import TargetError
 from optimizer.model import writing
 from optimizer.model.storage import Model
 from optimizer.options import Options
 from optimizer.timing import session
-from optimizer.timing.session import RunFailed, Runtime
+from optimizer.timing.session import Crashed, RunFailed, Runtime, TooSlow
 from rulegen.workers import Worker, WorkerLost, default_jobs
 
 T = TypeVar("T")
@@ -28,7 +30,6 @@ class Bench:
     def __init__(self, options: Options) -> None:
         self._worker = Worker()
         self._numbers = itertools.count()
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
         self.patience = 600.0
         """Seconds after which a call is taken to hang."""
         threads = options.threads or _physical_cores()
@@ -47,13 +48,22 @@ class Bench:
                     self.call(session.describe, cuda := Runtime("onnxruntime", threads, "cuda"))
                     self.second = cuda
         self.runtime = Runtime(self.name, threads, options.provider, train=options.trains)
+        if self.name == "onnxruntime" and not self.timer:
+            # Where the two are equal, one session serves to check a model and to time it.
+            checks_too = self.runtime == self.reference
+            self.runtime = dataclasses.replace(self.runtime, traces=self._folder.name)
+            self.reference = self.runtime if checks_too else self.reference
+
+    @functools.cached_property
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="rulegen-")
 
     @contextlib.contextmanager
     def for_parts(self) -> Iterator[None]:
         """Time parts of a model for a while. They get a process of their own."""
         whole = self.runtime
         self._worker.close()
-        self.runtime = dataclasses.replace(whole, for_parts=True)
+        self.runtime = dataclasses.replace(whole, for_parts=True, traces=None)
         try:
             yield
         finally:
@@ -78,15 +88,14 @@ class Bench:
         return {"target": self.name, "processor": _processor(), "threads": str(threads), **found}
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
+        deadline = time.monotonic() + self.patience
         try:
             return self._worker.call(function, *args, timeout=self.patience)
         except WorkerLost as loss:
-            raise RunFailed(str(loss)) from None
+            raise (TooSlow if is_past(deadline) else Crashed)(str(loss)) from None
 
     def write(self, model: Model) -> str:
         """A scratch file, which lasts until `discard` or `close`."""
-        if self._folder is None:
-            self._folder = tempfile.TemporaryDirectory(prefix="rulegen-")
         path = Path(self._folder.name, f"{next(self._numbers)}.onnx")
         writing.save(model, path, durable=False)
         return str(path)
@@ -112,7 +121,7 @@ class Bench:
 
     def close(self) -> None:
         self._worker.close()
-        if self._folder is not None:
+        if "_folder" in vars(self):
             self._folder.cleanup()
 
 

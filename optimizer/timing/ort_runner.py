@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
 import time
+import uuid
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -52,8 +57,14 @@ class OrtRunner:
         *,
         optimize: bool = True,
         pack: bool = True,
+        traces: str | None = None,
     ):
+        """With a folder for `traces`, the first call of `prepare` fills `profile`."""
         options = onnxruntime.SessionOptions()
+        options.enable_profiling = self._tracing = traces is not None
+        options.profile_file_prefix = os.path.join(traces or "", uuid.uuid4().hex)
+        self.profile: dict[str, float] = {}
+        """Each kind of kernel's share of a run, after the runtime's own rewriting."""
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
@@ -84,5 +95,25 @@ class OrtRunner:
 
         # The first run plans the memory, and the second is the first to use that plan.
         warm = min(seconds(1), seconds(1))
+        if self._tracing:
+            self._tracing = False
+            self.profile = _shares(Path(self._session.end_profiling()))
         calls = max(1, min(_MOST_CALLS, int(_SAMPLE_SECONDS / warm)))
         return lambda: seconds(calls)
+
+
+def _shares(trace: Path) -> dict[str, float]:
+    try:
+        events = json.loads(trace.read_text(errors="replace"), strict=False)
+    except (OSError, ValueError):  # It writes the names of nodes without escaping them.
+        return {}
+    finally:
+        trace.unlink(missing_ok=True)
+    last_run = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
+    times: Counter[str] = Counter()
+    for event in events:
+        if event["name"].endswith("_kernel_time") and event["ts"] >= last_run:
+            times[event["args"]["op_name"]] += event["dur"]
+    for parent in ("If", "Loop", "Scan"):  # The nodes of their bodies have events of their own.
+        times.pop(parent, None)
+    return {kind: spent / max(times.total(), 1) for kind, spent in times.most_common()}

@@ -25,6 +25,14 @@ class RunFailed(TargetError):
     """The runtime refused a model or its inputs."""
 
 
+class Crashed(RunFailed):
+    """The runtime took its process down."""
+
+
+class TooSlow(Crashed):
+    """The runtime was stopped, since it took too long."""
+
+
 class Runner(Protocol):
     def prepare(self, feed: Feed) -> Callable[[], float]: ...
 
@@ -43,6 +51,8 @@ class Runtime:
     """Set for every model in a process or for none."""
     train: bool = False
     """Time the backward pass too."""
+    traces: str | None = None
+    """A scratch folder, if ONNX Runtime should profile a model before timing it."""
 
 
 _runners: dict[tuple[Runtime, str], Runner] = {}
@@ -65,6 +75,7 @@ def _runner(runtime: Runtime, path: str) -> Runner:
                 runtime.threads,
                 optimize=runtime.optimize,
                 pack=runtime.pack,
+                traces=runtime.traces,
             )
     return _runners[runtime, path]
 
@@ -109,6 +120,11 @@ def load(runtime: Runtime, path: str) -> None:
 @_reporting
 def outputs(runtime: Runtime, path: str, feed: Feed) -> list[Any]:
     return _runner(runtime, path).outputs(feed)
+
+
+def profile(runtime: Runtime, path: str) -> dict[str, float]:
+    """Each kind of kernel's share of a model that has been timed. JAX gives none."""
+    return dict(getattr(_runners.get((runtime, path)), "profile", {}))
 
 
 @_reporting

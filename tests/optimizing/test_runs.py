@@ -39,6 +39,9 @@ def test_each_target_finds_a_plain_win(target):
         target != "static"
     )
     assert ("precision" in report.conditions) == (report.conditions["target"] == "jax")
+    if report.conditions["target"] == "onnxruntime":
+        assert report.profile_is_measured
+        assert report.profile["after"] == {"MatMul": pytest.approx(report.latencies[0].after_ms)}
     assert json.loads(report.to_json())["version"] == 1
     assert_same(model, result.model)
 
@@ -58,20 +61,23 @@ def test_a_function_as_target_has_the_last_word():
     assert (result.status, result.model) == ("unchanged", model)
 
 
-def test_openvino_can_judge_the_finalists():
+def test_openvino_can_judge_the_finalists(monkeypatch):
+    monkeypatch.setenv("CI", "true")  # Or else importing OpenVINO sends usage statistics.
     import openvino
 
-    compiled = {}
+    # With more than one Core, a later Ctrl-C in this process ends in a segmentation fault.
+    core, compiled = openvino.Core(), {}
 
     def seconds(path, inputs):
         if path not in compiled:
-            compiled[path] = openvino.compile_model(path, "CPU")
+            compiled[path] = core.compile_model(path, "CPU")
         start = time.perf_counter()
         compiled[path](inputs)
         return time.perf_counter() - start
 
     result = optimizer.optimize(model := linear_chain(512), target=seconds, **LARGE)
-    assert (result.status, operators(result), len(compiled)) == ("faster", {"MatMul": 1}, 2)
+    assert (result.status, operators(result)) == ("faster", {"MatMul": 1})
+    assert len(compiled) >= 2
     assert result.report.conditions["judge"] == "seconds"
     assert_same(model, result.model)
 
@@ -100,6 +106,25 @@ def test_a_model_that_the_runtime_cannot_run_is_unchecked():
     result = optimizer.optimize(model)
     assert (result.status, operators(result)) == ("unchecked", {"MatMul": 1, "Mystery": 1})
     assert "Mystery" in result.report.notes[0]
+
+
+def test_a_limit_that_one_run_would_pass_is_refused_before_it_ends():
+    endless = build(
+        "(float[64, 64] x) => (float[64, 64] y)",
+        "y = Loop<body=g (int64 i, bool c, float[64, 64] a) => (bool d, float[64, 64] b)"
+        " { d = Identity(c); b = Tanh(a) }>(count, yes, x)",
+        count=np.int64(10**12),
+        yes=np.array(True),
+    )
+    with pytest.raises(optimizer.OptionError, match=r"too short.* to load or run on made-up"):
+        optimizer.optimize(endless, time_limit=5)
+
+
+def test_progress_has_the_time_left_without_a_limit_too():
+    seen = []
+    optimizer.optimize(linear_chain(), progress=seen.append)
+    assert seen[0].seconds_left is None
+    assert seen[-1].seconds_left > 0
 
 
 def test_a_missing_provider_is_an_error():
