@@ -11,6 +11,14 @@ from typing import Any
 import numpy as np
 
 from rulegen import conditions, sizes
+from rulegen.cases import (
+    about_data,
+    inspects,
+    pinned,
+    substituted,
+    symbolic_dims,
+    tensor_for,
+)
 from rulegen.conditions import Condition, all_of, conjuncts
 from rulegen.evaluation import Env, Shapes, binder_of, condition_of, solutions, value_of
 from rulegen.numbers import Array
@@ -20,14 +28,6 @@ from rulegen.rules import Rule
 from rulegen.shapes import Invalid, NeedsScope, Shape
 from rulegen.tensors import Tensor
 from rulegen.terms import Apply, Name, attributes_in, nodes_in, tensors_in
-from rulegen.verify.cases import (
-    about_data,
-    inspects,
-    pinned,
-    substituted,
-    symbolic_dims,
-    tensor_for,
-)
 
 _STEPS = 400
 _LARGER = (4, 6, 8, 9, 12, 16)

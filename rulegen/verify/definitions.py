@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rulegen import sizes
+from rulegen.cases import Case
 from rulegen.conditions import all_of, within
 from rulegen.elements import Algebra, Element, Index, Operand, Read, Unfold
 from rulegen.evaluation import Shapes, attributes_of
@@ -13,7 +14,6 @@ from rulegen.shapes import Invalid, same_shape
 from rulegen.tensors import Tensor
 from rulegen.terms import Name, Term
 from rulegen.verify import floats
-from rulegen.verify.cases import Case
 from rulegen.verify.encoding import Comparison
 from rulegen.verify.solver import Solver
 from rulegen.verify.verdicts import NotProved

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from rulegen import sampling
+from rulegen.cases import Case, case_of_match, cases_of
 from rulegen.conditions import Condition
 from rulegen.errors import RuleError
 from rulegen.evaluation import Env
@@ -18,7 +19,6 @@ from rulegen.shapes import NeedsScope
 from rulegen.terms import Apply, Expr, Name, attributes_in, literal, nodes_in, tensors_in
 from rulegen.verify import floats
 from rulegen.verify.axioms import derive
-from rulegen.verify.cases import Case, case_of_match, cases_of
 from rulegen.verify.definitions import prove_shapes, prove_values
 from rulegen.verify.refute import counterexample
 from rulegen.verify.solver import Solver
