@@ -28,7 +28,9 @@ from optimizer.timing.kernels import TimedCosts
 from optimizer.translate.lifting import lift
 
 
-def count(model: Path, target: str, most: int, tally: Counter[tuple[str, str, bool]]) -> None:
+def count(
+    model: Path, target: str, most: int, tally: Counter[tuple[str, str, bool]], verbose: bool
+) -> None:
     options, cache, feed = Options(target=target), Cache(), common.feed_of(model)
     program = Program.of(frame := lift(reading.read(model)))
     sizes = {s: feed[name].shape[axis] for s, (name, axis) in frame.sources.items() if name in feed}
@@ -43,6 +45,10 @@ def count(model: Path, target: str, most: int, tally: Counter[tuple[str, str, bo
             for name, costs in models.items() if move.record.clear else ():
                 move.effects[0].learn(costs)
                 agrees = (move.effects[0].gain(costs) > 0) == (move.gain > 0)
+                if not agrees and verbose:
+                    rules, predicted = move.patches[0].rules, 1e3 * move.effects[0].gain(costs)
+                    each = move.gain / len(move.effects)
+                    print(f"{model.stem} {name} {rules}: {predicted:.3f} ms, not {each:.3f}")
                 tally[
                     name, "algorithms and spellings" if move.algorithm else "ordinary", agrees
                 ] += 1
@@ -53,10 +59,11 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--target", choices=("onnxruntime", "jax"), default="onnxruntime")
     parser.add_argument("--most", type=int, default=12, help="rewrites for each model")
+    parser.add_argument("-v", "--verbose", action="store_true", help="list the disagreements")
     args = parser.parse_args()
     tally: Counter[tuple[str, str, bool]] = Counter()
     for model in common.models_in(args.models):
-        count(model, args.target, args.most, tally)
+        count(model, args.target, args.most, tally, args.verbose)
     rows = (
         (
             name,

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from rulegen.errors import RulegenError
 if TYPE_CHECKING:
     from optimizer.report import Report
 
+_STARTED = time.monotonic()
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -170,8 +172,11 @@ def run(
             plan, model, weights=weights, inputs=inputs or None, check=not no_check
         )
     else:
+        optimize = optimizer.optimize  # This imports it, which counts against the limit.
+        if time_limit and time_limit > 0:
+            settings["time_limit"] = max(time_limit - (time.monotonic() - _STARTED), 0.0)
         with progress.shown() as listener:
-            result = optimizer.optimize(model, progress=listener, **settings)
+            result = optimize(model, progress=listener, **settings)
     summary.show(result.report)
     if strict and result.status in ("interrupted", "unchecked"):
         raise RulegenError(

@@ -18,6 +18,8 @@ class Clock:
         """Seconds that the search must leave for the final tests."""
         self.finals = 0.0
         """Seconds that the final tests take when nothing hurries them."""
+        self.saving = 0.3
+        """Seconds of the limit that are left to the caller, for saving the result."""
         self.speedup = 1.0
 
     @property
@@ -26,7 +28,7 @@ class Clock:
 
     @property
     def left(self) -> float | None:
-        return None if self._end is None else max(self._end - time.monotonic(), 0.0)
+        return None if self._end is None else max(self._end - self.saving - time.monotonic(), 0.0)
 
     @property
     def search_left(self) -> float | None:
@@ -42,7 +44,7 @@ class Clock:
     def allows(self, seconds: float) -> bool:
         return self.left is None or self.left > seconds
 
-    def share(self, seconds: float, parts: int) -> float:
+    def share(self, seconds: float, parts: float) -> float:
         return seconds if self.left is None else min(seconds, 0.8 * self.left / parts)
 
     def hurry(self, seconds: float) -> None:

@@ -134,7 +134,7 @@ class _Run:
         self.clock.announce("running the original")
         if (left := self.clock.left) is not None:
             # Checking a result takes several times as long as this first load and run.
-            bench.patience = max(left / 3, min(left, _START_SECONDS), 0.01)
+            bench.patience = max(left / 3, min(left, _START_SECONDS), 0.1)
         try:
             self.finals = finals = Finals(self.original, self.feeds, bench, self.options)
         except RunFailed as failure:
@@ -160,7 +160,7 @@ class _Run:
             needed = self.clock.elapsed + finals.least_seconds
             raise self._too_short(f"{math.ceil(needed)} s to load and check")
         self.clock.finals = finals.least_seconds + timed * usual_seconds(finals)
-        self.clock.reserve = max(1.3 * finals.least_seconds, 0.3 * (self.clock.left or 0))
+        self.clock.reserve = max(1.8 * finals.least_seconds, 0.3 * (self.clock.left or 0))
 
     def _too_short(self, need: str) -> OptionError:
         inputs = "" if self.feeds.given else " on made-up inputs"
@@ -170,7 +170,9 @@ class _Run:
         options, bench = self.options, self.bench
         self._open_finals()
         self.clock.announce("lifting")
+        start = self.clock.elapsed
         program = preparation.lifted(self.original, options, self._search_body)
+        self.clock.reserve += self.clock.elapsed - start  # Writing it back takes about as long.
         frame = program.frame
         values, trials = self._sizes(frame), None
         self.costs = Costs(values)

@@ -63,7 +63,7 @@ class Confirmation:
 
     def settle(self, whole: Finalist) -> Finalist:
         """The best finalist. If it has a fault, nothing is fit to replace the original."""
-        best = self._test(whole, hopeful=True)
+        best = self._test(whole, hopeful=True, sure=not self._clock.allows(2.5 * self._cost))
         if not best.is_accurate and (kept := self._accurate_part(whole.moves)) is not None:
             best = self._try(kept, hopeful=True)
         if not (self._timed and best.is_accurate) or (best.latencies and not best.fault):
@@ -102,9 +102,11 @@ class Confirmation:
         self, finalist: Finalist, *, timed: bool = True, hopeful: bool = False, sure: bool = False
     ) -> Finalist:
         """Check and screen a finalist. Confirm it if `sure`, or `hopeful` with reason."""
-        finals = self._finals
+        finals, clock = self._finals, self._clock
+        start = clock.elapsed
         try:
             with finals.file(finalist.model) as path:
+                clock.saving = max(clock.saving, 1.5 * (clock.elapsed - start))
                 if self._check:
                     finalist.error = finals.error(path)
                     finalist.allowed = finals.allowed(finalist.error)
@@ -131,9 +133,10 @@ class Confirmation:
         finals, clock = self._finals, self._clock
         for entry in range(len(finals.feeds)):
             asked, shares = entry < finals.asked, len(finals.feeds) - entry
-            seconds = clock.share(_FINAL_SECONDS if asked else _FIRST_SECONDS, shares)
+            seconds = clock.share(_FINAL_SECONDS if asked else _FIRST_SECONDS, shares + 0.5)
             found = finals.race(path, entry, Effort(seconds, 15, 0.005, stop_when_clear=not asked))
-            if asked and found.low <= 1 < found.speedup and found.high - found.low > 0.02:
+            unclear = found.low <= 1 < found.speedup and found.high - found.low > 0.02
+            if asked and unclear and clock.allows(self._cost):
                 # A slow model on a noisy machine needs longer. These too are fresh runs.
                 seconds = clock.share(2 * _FINAL_SECONDS, shares)
                 found = finals.race(path, entry, Effort(seconds, 15, 0.005, stop_when_clear=False))

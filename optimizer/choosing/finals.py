@@ -65,8 +65,8 @@ class Finals:
     @property
     def least_seconds(self) -> float:
         """What it takes at least to write, check and time one candidate."""
-        rounds = 2 if self._bench.name == "static" else 24
-        return 0.2 + 3 * self.load_seconds + rounds * len(self.feeds) * self.run_seconds
+        runs = 2 if self._bench.name == "static" else 17
+        return 0.2 + 3 * self.load_seconds + runs * len(self.feeds) * self.run_seconds
 
     def describe_inputs(self) -> str:
         return (

@@ -60,7 +60,9 @@ class TimedCosts(Costs):
     def learn(self, kernels: Iterable[Kernel]) -> bool:
         learnt = False
         for kernel in kernels:
-            small = super().seconds(kernel) < _WORTH_TIMING_CALLS * self.rates.call
+            # A convolution that misses the runtime's fast path takes many times its estimate.
+            estimate = super().seconds(kernel) * (4 if kernel.op.name == "conv" else 1)
+            small = estimate < _WORTH_TIMING_CALLS * self.rates.call
             if is_past(self.deadline):
                 break
             if not (small or kernel in self._timed or kernel.op not in SPELLINGS):
