@@ -17,8 +17,8 @@ from rulegen.ops import OPS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# CI runs the first two itself, and the rest need a cluster or a GPU.
-ELSEWHERE = re.compile(r"rulegen (verify|generate|mutate)\b|--provider")
+# These take minutes and CI runs them apart, or they need a cluster or a GPU.
+ELSEWHERE = re.compile(r"rulegen (verify|mutate)\b|--depth|--scheduler|--provider")
 
 
 def blocks(page, language):

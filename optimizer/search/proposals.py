@@ -132,7 +132,7 @@ def _with_shared_work_joined(program: Program, patches: list[Patch]) -> list[Pat
                 adding.setdefault(name, []).append(patch)
     joined: dict[Patch, Patch] = {}
     for group in adding.values():
-        places = [name for patch in group for name in patch.changed]
+        places = [name for patch in group for name in patch.grounds.names]
         if len(group) > 1 and len(set(places)) == len(places) and joined.keys().isdisjoint(group):
             joined.update(dict.fromkeys(group, Patch.joined(group)))
     return list(dict.fromkeys(joined.get(patch, patch) for patch in patches))
