@@ -52,5 +52,5 @@ def restore(graph: onnx.GraphProto, original: onnx.GraphProto) -> None:
     stored = [*own.values(), *(t for t in graph.initializer if not _is_float(t))]
     inputs = [value for value in graph.input if value.name not in names]
     for field, items in (("node", nodes), ("initializer", stored), ("input", inputs)):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(items)
