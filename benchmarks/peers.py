@@ -6,14 +6,19 @@ Each tool's result is kept in the output folder, so a run that was stopped goes 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +49,43 @@ def command(tool: str, model: Path, result: Path) -> list[str]:
     return [sys.executable, "-m", "optimizer.cli", str(model), *inputs, *files]
 
 
-def run(line: list[str]) -> dict[str, float]:
-    """The time and the peak memory of a command and its children together, from a cold cache."""
-    start, peak = time.monotonic(), 0
-    with tempfile.TemporaryDirectory() as cache:
-        quiet = subprocess.DEVNULL
-        process = psutil.Popen(
-            line, env=os.environ | {"RULEGEN_CACHE_DIR": cache}, stdout=quiet, stderr=quiet
-        )
-        while process.poll() is None:
-            try:
-                peak = max(
-                    peak, sum(p.memory_info().rss for p in (process, *process.children(True)))
-                )
-            except psutil.Error:
-                continue
-            time.sleep(0.2)
+def run(line: list[str], cache: Path) -> dict[str, float]:
+    """The time and the peak memory of a command and its children together."""
+    start, peak, quiet = time.monotonic(), 0, subprocess.DEVNULL
+    env = os.environ | {"RULEGEN_CACHE_DIR": str(cache)}
+    process = psutil.Popen(line, env=env, stdout=quiet, stderr=quiet)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
+        time.sleep(0.2)
     return {"seconds": time.monotonic() - start, "peak_bytes": peak}
+
+
+def once(record: Path, work: Callable[[], Any]) -> Any:
+    if not record.exists():
+        record.write_text(json.dumps(work(), indent=1))
+    return json.loads(record.read_text())
+
+
+def effort(tool: str, model: Path, result: Path) -> dict[str, float]:
+    shutil.rmtree(cache := result.with_suffix(".cache"), ignore_errors=True)
+    return run(command(tool, model, result), cache)
+
+
+def warm_effort(model: Path, result: Path) -> dict[str, float]:
+    """Another run with the first one's cache. Its model is thrown away."""
+    with tempfile.TemporaryDirectory() as folder:
+        line = command("rulegen", model, Path(folder, result.name))
+        return run(line, result.with_suffix(".cache"))
+
+
+def costs(efforts: dict[str, list[dict[str, float]]]) -> str:
+    rows = []
+    for cache, runs in efforts.items():
+        seconds, peak = [r["seconds"] for r in runs], max(r["peak_bytes"] for r in runs)
+        figures = statistics.median(seconds), max(seconds)
+        rows.append([cache, *(f"{s:.0f}" for s in figures), f"{peak / 1e9:.1f}"])
+    return common.table(("Cache", "Median, s", "Slowest, s", "Peak memory, GB"), rows)
 
 
 def measure(model: Path, files: dict[str, Path], seconds: float) -> dict[str, dict[str, Any]]:
@@ -134,19 +159,25 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", help="ONNX files, or folders of them")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=20, help="timing for each model")
+    parser.add_argument("--warm", action="store_true", help="also time a run with a warm cache")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     results = {}
+    efforts: dict[str, list[dict[str, float]]] = defaultdict(list)
     for model in common.models_in(args.models):
         files = {tool: args.out / f"{model.stem}.{tool}.onnx" for tool in COLUMNS[1:]}
-        for tool, path in files.items():
-            if not (effort := path.with_suffix(".effort.json")).exists():
-                effort.write_text(json.dumps(run(command(tool, model, path))))
-        if not (record := args.out / f"{model.stem}.json").exists():
-            record.write_text(json.dumps(measure(model, files, args.seconds), indent=1))
-        results[model.stem] = json.loads(record.read_text())
+        spent = {
+            tool: once(path.with_suffix(".effort.json"), partial(effort, tool, model, path))
+            for tool, path in files.items()
+        }
+        efforts["cold"].append(spent["rulegen"])
+        if args.warm:
+            work = partial(warm_effort, model, files["rulegen"])
+            efforts["warm"].append(once(files["rulegen"].with_suffix(".warm.json"), work))
+        timing = partial(measure, model, files, args.seconds)
+        results[model.stem] = once(args.out / f"{model.stem}.json", timing)
         print(f"{model.stem} is done", file=sys.stderr)
-    print(summary(results))
+    print(summary(results), costs(efforts), sep="\n\n")
     plot(results, args.out / "speedups.svg")
 
 

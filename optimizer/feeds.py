@@ -159,6 +159,14 @@ class Feeds:
         dims = shapes.get(name, self.inputs[name].dims)
         return None if dims is None else tuple(d if isinstance(d, int) else sizes[d] for d in dims)
 
+    def symbols(self, sources: Mapping[str, tuple[str, int]]) -> dict[str, int]:
+        """In the first feed, the value of each size symbol that is an axis of an input."""
+        return {
+            symbol: shape[axis]
+            for symbol, (name, axis) in sources.items()
+            if name in self.inputs and (shape := self.shape(name))
+        }
+
     def shapes(self) -> list[dict[str, list[int]]]:
         """For each feed, the shapes that are known."""
         return [

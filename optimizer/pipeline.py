@@ -194,10 +194,7 @@ class _Run:
 
     def _sizes(self, frame: Frame) -> dict[str, int]:
         values = self.finals.sizes(frame) if self.finals and self.bench.name != "static" else {}
-        for symbol, (name, axis) in frame.sources.items():
-            if name in self.feeds.inputs and (shape := self.feeds.shape(name)):
-                values[symbol] = shape[axis]
-        return values
+        return values | self.feeds.symbols(frame.sources)
 
     def _build(self, moves: Sequence[Move]) -> Model:
         assert self.stages

@@ -42,12 +42,7 @@ class Graph:
     def cost(self) -> float:
         """The static cost model's estimate of one run, in milliseconds."""
         frame = lift(self._model.copy())
-        sizes = {
-            symbol: shape[axis]
-            for symbol, (name, axis) in frame.sources.items()
-            if name in self._feeds.inputs and (shape := self._feeds.shape(name))
-        }
-        program, costs = Program.of(frame), Costs(sizes)
+        program, costs = Program.of(frame), Costs(self._feeds.symbols(frame.sources))
         return 1e3 * sum(costs.of(program, name) for name in program.computed)
 
     def run_time(self) -> float:

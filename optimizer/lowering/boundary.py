@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from optimizer.errors import TargetError
 from optimizer.lowering.graph import Graph, Node
+from optimizer.translate.folding import plain_session
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,8 @@ def run_in_onnxruntime(node: Node, values: Mapping[str, Any], graph: Graph) -> d
     """The node's outputs by name, as NumPy arrays or containers."""
     model = _model(node, values, graph)
     feed = {value.name: to_host(values[value.name]) for value in model.graph.input}
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
     try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        session = plain_session(model)
         results = session.run(None, feed)
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
         raise TargetError(f"neither JAX nor ONNX Runtime can run {node}: {error}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -43,20 +44,24 @@ def fold(c: Lifter, outputs: list[Tensor | None]) -> list[Array] | None:
     return _run(node, feed, frame.opset)
 
 
-def _run(node: onnx.NodeProto, feed: dict[str, Array], opset: int) -> list[Array] | None:
+def plain_session(model: onnx.ModelProto) -> Any:
+    """A quiet session on one thread that runs the nodes as they are."""
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def _run(node: onnx.NodeProto, feed: dict[str, Array], opset: int) -> list[Array] | None:
     stored = [numpy_helper.from_array(value, name) for name, value in feed.items()]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
     graph = helper.make_graph([node], "constant", [], outputs, stored)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        return list(session.run(None, {}))
+        return list(plain_session(model).run(None, {}))
     except Exception:  # Its exceptions share no base class. The node stays as it is.
         return None
