@@ -126,7 +126,9 @@ class Known:
             return (all if condition.every else any)(map(self.holds, condition.parts))
         if condition.relation == "!=":
             return self._natural(condition.size - 1) or self._natural(-condition.size - 1)
-        return condition.relation == ">=" and self._natural(condition.size)
+        if condition.relation == "==":
+            return _without_extremes(condition.size) == 0
+        return self._natural(condition.size)
 
     def _natural(self, size: Size) -> bool:
         if isinstance(size, int):
@@ -158,6 +160,22 @@ class Known:
                 enough = any if (atom.function == "max") == (scale > 0) else all
                 return enough(self._natural(rest + arg * scale) for arg in atom.args)
         return False
+
+
+def _without_extremes(size: Size) -> Size:
+    """The same size, by `min(a, b) * max(a, b) = a * b`."""
+    if not any(atom.function == "min" for atoms, _ in sizes.terms_of(size) for atom in atoms):
+        return size
+    total: Size = 0
+    for monomial, scale in sizes.terms_of(size):
+        rest, factor = list(monomial), sizes.product([scale])
+        for low in (atom for atom in monomial if atom.function == "min"):
+            if high := next((a for a in rest if a.function == "max" and a.args == low.args), None):
+                rest.remove(low)
+                rest.remove(high)
+                factor = factor * sizes.product(low.args)
+        total = total + factor * sizes.from_terms([(tuple(rest), 1)])
+    return total
 
 
 def _natural_for_each_remainder(size: Size) -> bool:

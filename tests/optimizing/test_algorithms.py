@@ -1,8 +1,9 @@
 """Every match of a rule that only timing may choose gives a right model, won or lost."""
 
 import numpy as np
+import onnxruntime
 import pytest
-from small_models import assert_same, build
+from small_models import assert_same, build, session
 
 from optimizer.cache import Cache
 from optimizer.model import reading, writing
@@ -60,6 +61,10 @@ def heads(projection, order):
     )
 
 
+def wide_linear(rows):
+    return build(f"(float[{rows}, 64] x) => (float[{rows}, 80] h)", BIASED, w=(64, 80), b=(80,))
+
+
 BIASED = "p = MatMul(x, w); h = Add(b, p)"
 GATED = "(float[n, 2, 3, 5] x, float[n, 2, 1, 1] s) => (float[n, 2, 3, 5] y)"
 CASES = [
@@ -114,7 +119,8 @@ CASES = [
     ("heads-sequence-first", heads(BIASED, [0, 2, 1, 3])),
     ("heads-sequence-first", heads(BIASED, [0, 2, 3, 1])),
     ("unbiased-heads-sequence-first", heads("h = MatMul(x, w)", [0, 2, 3, 1])),
-    ("linear-as-conv", build("(float[2, 3, 6] x) => (float[2, 3, 8] h)", BIASED, w=(6, 8), b=(8,))),
+    ("linear-as-conv", wide_linear("n, t")),
+    ("linear-as-conv", wide_linear("n")),
     (
         "unbiased-conv-over-concat",
         build(
@@ -203,6 +209,15 @@ def test_each_match_is_proved_and_right(rule, model):
 
 def test_every_such_rule_has_a_case():
     assert {rule.name for rule in database.load() if rule.measured} == {rule for rule, _ in CASES}
+
+
+@pytest.mark.parametrize("rows", [(0, 3), (2, 0), (2, 3)])
+def test_a_product_as_a_convolution_takes_no_rows_too(rows):
+    program, _, patches = trials(model := wide_linear("n, t"), "linear-as-conv")
+    result = writing.to_proto(emit(program.patched(patches))).SerializeToString()
+    feed = {"x": np.ones((*rows, 64), np.float32)}
+    (got,) = onnxruntime.InferenceSession(result).run(None, feed)
+    np.testing.assert_allclose(got, session(model).run(None, feed)[0], atol=1e-5, strict=True)
 
 
 def test_a_dynamic_size_is_not_taken_to_be_even():
