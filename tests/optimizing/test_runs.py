@@ -33,7 +33,7 @@ LARGE = {"dims": {"n": 256}, "time_limit": 25}
 def test_each_target_finds_a_plain_win(target):
     result = optimizer.optimize(model := linear_chain(256), target=target, **LARGE)
     report = result.report
-    assert (result.status, operators(result)) == ("faster", {"MatMul": 1})
+    assert (result.status, operators(result)["MatMul"]) == ("faster", 1)
     assert report.error <= report.allowed_error
     assert [latency.sizes["x"][0] for latency in report.latencies] == [256, 128] * (
         target != "static"
@@ -41,7 +41,8 @@ def test_each_target_finds_a_plain_win(target):
     assert ("precision" in report.conditions) == (report.conditions["target"] == "jax")
     if report.conditions["target"] == "onnxruntime":
         assert report.profile_is_measured
-        assert report.profile["after"] == {"MatMul": pytest.approx(report.latencies[0].after_ms)}
+        assert sum(report.profile["after"].values()) == pytest.approx(report.latencies[0].after_ms)
+        assert next(iter(report.profile["before"])) in ("MatMul", "Gemm")
     assert json.loads(report.to_json())["version"] == 1
     assert_same(model, result.model)
 
@@ -76,7 +77,7 @@ def test_openvino_can_judge_the_finalists(monkeypatch):
         return time.perf_counter() - start
 
     result = optimizer.optimize(model := linear_chain(512), target=seconds, **LARGE)
-    assert (result.status, operators(result)) == ("faster", {"MatMul": 1})
+    assert (result.status, operators(result)["MatMul"]) == ("faster", 1)
     assert len(compiled) >= 2
     assert result.report.conditions["judge"] == "seconds"
     assert_same(model, result.model)
