@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import torch
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from optimizer.errors import LoweringError
 from optimizer.lowering import to_jax
@@ -20,7 +17,7 @@ from optimizer.torch.capture import Behaviour, Capture
 
 
 class Passes:
-    """The float32 weights cross over as one array, and so do their gradients.
+    """Weights of one shape and type cross over as one array, and so do their gradients.
 
     Handing over a tensor takes longer than copying a small one, and models have hundreds.
     Everything is copied, since JAX takes its arrays to be immutable.
@@ -43,40 +40,42 @@ class Passes:
         for tensor in model.graph.initializer:
             if tensor.name in capture.names and tensor.name not in params:
                 raise LoweringError(f"the weight {tensor.name} decides a shape")
-        self._packed = [n for n in capture.weights if tensors[n].dtype == torch.float32]
-        self._loose = sorted(set(range(len(tensors))).difference(self._packed))
-        self._varied = [n for n in (*self._packed, *self._loose) if tensors[n].requires_grad]
-        self._packed_varied = [n for n in self._packed if tensors[n].requires_grad]
-        self._shapes = [tuple(tensors[n].shape) for n in self._packed]
-        self._templates = [torch.empty(()).expand(tensors[n].shape) for n in self._packed_varied]
+        weights = set(capture.weights)
+        alike: dict[Any, list[int]] = {}
+        for n, x in enumerate(tensors):
+            joins = n in weights and x.ndim
+            alike.setdefault((x.shape, x.dtype, x.requires_grad) if joins else n, []).append(n)
+        self._groups = list(alike.values())
+        self._varied = [group for group in self._groups if tensors[group[0]].requires_grad]
         self._forward, self._backward = jax.jit(self._traced_forward), jax.jit(self._traced_back)
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
         """The model's outputs, and what `backward` needs. Call both with gradients off."""
-        flat = _flatten_dense_tensors([torch.empty(0), *(tensors[n] for n in self._packed)])
-        loose = [_copied(tensors[n]) for n in self._loose]
+        joined = [_joined([tensors[n] for n in group]) for group in self._groups]
         seed = torch.randint(2**62, ()).numpy() if self._behaviour.draws else None
         with jax.enable_x64(True), jax.default_device(self._device):
-            outputs, residuals = self._forward(flat.numpy(), loose, seed)
+            outputs, residuals = self._forward(joined, seed)
         return list(map(_to_torch, outputs)), residuals
 
     def backward(self, residuals: Any, seeds: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
         """The gradients by position, given those of the differentiable results."""
         with jax.enable_x64(True), jax.default_device(self._device):
-            flat, loose = self._backward(residuals, list(map(_copied, seeds)))
-        packed = _unflatten_dense_tensors(_to_torch(flat), self._templates)
-        return dict(zip(self._varied, (*packed, *map(_to_torch, loose)), strict=True))
+            joined = self._backward(residuals, [_joined([seed]) for seed in seeds])
+        found: dict[int, torch.Tensor] = {}
+        for group, array in zip(self._varied, joined, strict=True):
+            found.update(zip(group, _to_torch(array).unbind(), strict=True))
+        return found
 
     def _traced_forward(
-        self, flat: jax.Array, loose: list[jax.Array], seed: jax.Array | None
+        self, joined: list[jax.Array], seed: jax.Array | None
     ) -> tuple[list[jax.Array], Any]:
-        pieces = jnp.split(flat, list(itertools.accumulate(map(math.prod, self._shapes))))
-        given = dict(zip(self._loose, loose, strict=True))
-        for n, piece, shape in zip(self._packed, pieces, self._shapes, strict=False):
-            given[n] = piece.reshape(shape)
+        given: dict[int, jax.Array] = {}
+        for group, x in zip(self._groups, joined, strict=True):
+            given.update(zip(group, jnp.split(x, len(group)) if group[1:] else [x], strict=True))
+        positions = [n for group in self._varied for n in group]
 
         def run(varied: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
-            values = given | dict(zip(self._varied, varied, strict=True))
+            values = given | dict(zip(positions, varied, strict=True))
             named = {self._names[n]: x for n, x in values.items()}
             inputs = {name: named[name] for name in self._inputs}
             key = None if seed is None else jax.random.key(seed)
@@ -84,18 +83,18 @@ class Passes:
             outputs = [found[name] for name in self._outputs]
             return [outputs[k] for k in self._behaviour.differentiable], outputs
 
-        _, residuals, outputs = jax.vjp(run, [given[n] for n in self._varied], has_aux=True)
+        _, residuals, outputs = jax.vjp(run, [given[n] for n in positions], has_aux=True)
         return outputs, residuals
 
-    def _traced_back(self, residuals: Any, seeds: list[jax.Array]) -> tuple[jax.Array, Any]:
-        (gradients,) = residuals(seeds)
-        count = len(self._packed_varied)
-        packed = [jnp.zeros(0, np.float32), *(g.reshape(-1) for g in gradients[:count])]
-        return jnp.concatenate(packed), gradients[count:]
+    def _traced_back(self, residuals: Any, seeds: list[jax.Array]) -> list[jax.Array]:
+        gradients = iter(residuals(seeds)[0])
+        return [jnp.stack([next(gradients) for _ in group]) for group in self._varied]
 
 
-def _copied(x: torch.Tensor) -> Any:
-    return x.detach().clone(memory_format=torch.contiguous_format).numpy()
+def _joined(tensors: list[torch.Tensor]) -> Any:
+    """Along the first axis, since `torch.stack` would make a view of each tensor first."""
+    copy = torch.cat(tensors) if tensors[1:] else tensors[0].clone()
+    return copy.detach().contiguous().numpy()
 
 
 def _to_torch(x: jax.Array) -> torch.Tensor:
