@@ -15,7 +15,7 @@ from optimizer.timing.bench import Bench
 from optimizer.timing.race import Effort, Race
 from optimizer.timing.session import RunFailed
 
-_NO_SLOWER, _LEAST_FOR_A_TIE = 0.995, 0.95
+_NO_SLOWER, _LEAST_FOR_A_TIE, _LEAST_FOR_A_SPELLING = 0.995, 0.95, 0.98
 _MOST_CONFIRMED = 2
 _FIRST_SECONDS, _FINAL_SECONDS = 3.0, 12.0
 _USUAL_RUNS = 500
@@ -27,6 +27,18 @@ def usual_seconds(finals: Finals) -> float:
         1 + len(finals.feeds) - finals.asked
     )
     return min(longest, _USUAL_RUNS * finals.run_seconds)
+
+
+def justifies(found: Race, moves: Sequence[Move]) -> bool:
+    """Whether a race of the whole model bears out its `measured` rules.
+
+    Each has clearly won where it stands, and a noisy race may be unable to show a gain of 2%. So
+    only those that enlarge the file must win again.
+    """
+    if found.wins or not any(move.algorithm for move in moves):
+        return True
+    likely = found.speedup > 1 and found.low > _LEAST_FOR_A_SPELLING
+    return likely and not any(move.adds_weights for move in moves)
 
 
 @dataclass
@@ -147,7 +159,7 @@ class Confirmation:
                 return "the whole model is slower" + ("" if asked else " at a second size")
             if asked and found.low < _LEAST_FOR_A_TIE:
                 return "its timings are too noisy to rule out a loss"
-            if not (entry or found.wins) and any(move.algorithm for move in finalist.moves):
+            if not (entry or justifies(found, finalist.moves)):
                 return "the whole model is not clearly faster"
         if (second := self._bench.second) is not None:
             effort = Effort(clock.share(_FIRST_SECONDS, 1), 10, 0.005)

@@ -28,7 +28,7 @@ def headline(report: Report) -> str:
         return "Interrupted. This is the best checked model so far."
     if report.before == report.after and not report.rules:
         return "Nothing is faster, so the model is unchanged."
-    return "Nothing is measurably faster. Clean-ups that are no slower were kept."
+    return "Nothing is measurably faster. Rewrites that are no slower were kept."
 
 
 def speedup(latency: Latency) -> str:

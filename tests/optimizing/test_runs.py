@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from small_models import assert_same, build, feed_for, linear_chain, operators, 
 import optimizer
 from optimizer import rulebook
 from optimizer.cache import Cache
+from optimizer.choosing.confirmation import justifies
 from optimizer.options import Options
 from optimizer.timing import race
 from optimizer.timing.accuracy import relative_error
@@ -366,3 +368,18 @@ def test_a_race_sees_through_drift_and_calls_noise_a_tie():
     effort = race.Effort(5, 15, 0.01, stop_when_clear=False)
     assert race.race(timer(1.05), timer(1), effort).wins
     assert sum(race.race(timer(1), timer(1), effort).wins for _ in range(40)) <= 4
+
+
+@pytest.mark.parametrize(
+    ("speedup", "low", "adds_weights", "kept"),
+    [
+        (1.02, 1.001, True, True),
+        (1.02, 0.99, True, False),
+        (1.02, 0.99, False, True),
+        (1.02, 0.97, False, False),
+        (0.999, 0.99, False, False),
+    ],
+)
+def test_only_rewrites_that_add_weights_must_clearly_win_twice(speedup, low, adds_weights, kept):
+    found = race.Race(1, 1 / speedup, speedup, low, 1.05, 40)
+    assert justifies(found, [SimpleNamespace(algorithm="a", adds_weights=adds_weights)]) == kept
