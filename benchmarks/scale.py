@@ -51,18 +51,8 @@ def row(layers: int, width: int, *flags: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "in.onnx"), Path(folder, "out.onnx")
         writing.save(model, source, durable=False)
-        effort = run(
-            [
-                sys.executable,
-                "-m",
-                "optimizer.cli",
-                str(source),
-                "-o",
-                str(result),
-                "--target=static",
-                *flags,
-            ]
-        )
+        arguments = [str(source), "-o", str(result), "--target=static", *flags]
+        effort = run([sys.executable, "-m", "optimizer.cli", *arguments], Path(folder, "cache"))
         left = len(onnx.load(result, load_external_data=False).graph.node)
     figures = f"{effort['seconds']:.1f}", f"{effort['peak_bytes'] / 1e9:.2f}"
     return [f"{model.size() / 1e9:.2f}", f"{4 * layers} to {left}", " ".join(flags), *figures]
