@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 import re
@@ -21,6 +22,7 @@ from rulegen.numbers import Array
 Feed = dict[str, Any]
 _SEQUENCE, _IMAGE, _PAST = 128, 224, 32
 _MOST_SETTINGS = 3
+_SHORTEST = 16
 
 
 class Input(NamedTuple):
@@ -196,11 +198,23 @@ class Feeds:
                 )
         return feed
 
+    def shrunk(self, factor: float) -> Feeds | None:
+        """Made-up feeds whose long sizes are at least `factor` times smaller, if any can be."""
+        sizes, divisor = self.entries[0][2], 2 ** math.ceil(math.log2(factor))
+        smaller = {
+            dim: min(sizes[dim], max(sizes[dim] // divisor, _SHORTEST)) for dim in _free(sizes)
+        }
+        if self.given or smaller.items() <= sizes.items():
+            return None
+        feeds = copy.copy(self)
+        feeds.entries = [({}, {}, self._completed(smaller))]
+        return feeds
+
     def other_sizes(self, feed: Feed) -> Iterator[Feed]:
         """The first feed at other dynamic sizes. The model may refuse some of them."""
         sizes = self.entries[0][2]
         batches = {dim for _, axis, dim in self._dynamic() if axis == 0}
-        free = [dim for dim in sizes if _parts(dim, list(sizes)) is None]
+        free = _free(sizes)
         changed = {dim: sizes[dim] // 2 if sizes[dim] > 3 else sizes[dim] + 1 for dim in free}
         for names in dict.fromkeys(
             (frozenset(free), frozenset(batches), frozenset(free) - batches)
@@ -221,6 +235,10 @@ def _listed(value: Any) -> list[Any]:
         if isinstance(value, Mapping | str | os.PathLike)
         else list(value)
     )
+
+
+def _free(sizes: dict[str, int]) -> list[str]:
+    return [dim for dim in sizes if _parts(dim, list(sizes)) is None]
 
 
 def _parts(dim: str, others: Sequence[str]) -> list[str] | None:

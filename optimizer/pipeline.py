@@ -150,6 +150,7 @@ class _Run:
                 f" ONNX Runtime cannot run the original: {failure}"
             )
             return
+        self.feeds = finals.chosen
         if finals.lacks_second_size:
             report.notes.append("The model refused every second size that was tried.")
         if not self.feeds.given:

@@ -9,7 +9,7 @@ import numbers
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,9 @@ from optimizer.timing.session import Crashed, RunFailed
 
 _USUAL_ERROR = 5e-5
 _NOISE_FACTOR = 2
+_LONG_RUN_SECONDS = 2.0
+"""Confirming a result takes dozens of runs, so made-up sizes that take longer are cut."""
+_MOST_NAMED = 5
 
 
 class Finals:
@@ -56,10 +59,18 @@ class Finals:
             if feeds.given and not isinstance(failure, Crashed):
                 raise OptionError(f"the model does not run on these inputs: {failure}") from None
             raise
+        self.chosen = feeds
+        """`feeds`, or smaller ones in their place."""
+        if (
+            self.run_seconds > _LONG_RUN_SECONDS
+            and bench.name != "static"
+            and not options.fix_shapes
+        ):
+            self._shrink()
         bench.patience = 60 + 20 * self.load_seconds + 200 * self.run_seconds
         self.lacks_second_size = False
         if self.asked == 1 and not options.fix_shapes:
-            self._add_second_size(feeds)
+            self._add_second_size(self.chosen)
         bench.unload(self.original)
 
     @property
@@ -69,15 +80,22 @@ class Finals:
         return 0.2 + 3 * self.load_seconds + runs * len(self.feeds) * self.run_seconds
 
     def describe_inputs(self) -> str:
-        return (
-            ", ".join(f"{name} {list(np.shape(v))}" for name, v in self.feeds[0].items()) or "none"
-        )
+        named = [f"{name} {list(np.shape(v))}" for name, v in self.feeds[0].items()]
+        more = f" and {len(named) - _MOST_NAMED} more" if named[_MOST_NAMED:] else ""
+        return (", ".join(named[:_MOST_NAMED]) or "none") + more
 
     def _run(self, feed: Feed) -> float:
         start = time.monotonic()
         bench = self._bench
         self._wanted.append(bench.call(session.outputs, bench.reference, self.original, feed))
         return time.monotonic() - start
+
+    def _shrink(self) -> None:
+        smaller = self.chosen.shrunk(2 * self.run_seconds / _LONG_RUN_SECONDS)
+        if smaller and (feed := smaller.feed(0)) is not None:
+            with suppress(RunFailed):
+                self.run_seconds = self._run(feed)
+                self.chosen, self.feeds, self._wanted = smaller, [feed], self._wanted[1:]
 
     def _add_second_size(self, feeds: Feeds) -> None:
         for feed in feeds.other_sizes(self.feeds[0]):

@@ -19,6 +19,7 @@ from small_models import assert_same, build, feed_for, linear_chain, operators, 
 import optimizer
 from optimizer import rulebook
 from optimizer.cache import Cache
+from optimizer.choosing import finals
 from optimizer.choosing.confirmation import justifies
 from optimizer.options import Options
 from optimizer.timing import race
@@ -383,3 +384,19 @@ def test_a_race_sees_through_drift_and_calls_noise_a_tie():
 def test_only_rewrites_that_add_weights_must_clearly_win_twice(speedup, low, adds_weights, kept):
     found = race.Race(1, 1 / speedup, speedup, low, 1.05, 40)
     assert justifies(found, [SimpleNamespace(algorithm="a", adds_weights=adds_weights)]) == kept
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [({}, 16), ({"dims": {"length": 128}}, 128), ({"target": "static"}, 128)],
+)
+def test_only_made_up_sizes_are_cut_when_a_timed_run_is_long(monkeypatch, options, length):
+    monkeypatch.setattr(finals, "_LONG_RUN_SECONDS", 1e-9)
+    model = build("(float[n, length, 8] x) => (float[n, length, 8] y)", "y = Relu(x)")
+    assert optimizer.optimize(model, **options).plan.sizes == [{"x": [1, length, 8]}]
+
+
+def test_made_up_sizes_stay_if_the_model_refuses_shorter_ones(monkeypatch):
+    monkeypatch.setattr(finals, "_LONG_RUN_SECONDS", 1e-9)
+    model = build("(float[n, length] x) => (float[n, 8] y)", "y = MatMul(x, w)", w=(128, 8))
+    assert optimizer.optimize(model).plan.sizes == [{"x": [1, 128]}]
