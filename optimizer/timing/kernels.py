@@ -23,7 +23,6 @@ from rulegen.tensors import Tensor
 
 _WORTH_TIMING_CALLS = 8
 """Below this many calls' time, a lone timing shows mostly the cost of starting a run."""
-_SAMPLING_SECONDS = 0.02
 _CALLS_IN_TRAINING = 3
 """The backward pass adds about two kernels for each one."""
 
@@ -78,9 +77,7 @@ class TimedCosts(Costs):
         try:
             model, feed = self._model_of(kernel)
             with self._bench.file(model) as path:
-                found = self._bench.call(
-                    session.seconds, self._bench.runtime, path, feed, _SAMPLING_SECONDS
-                )
+                found = self._bench.call(session.seconds, self._bench.runtime, path, feed)
         except (RunFailed, Unspellable):
             return None
         self._cache.put(key, found)

@@ -133,13 +133,20 @@ def error_between(runtime: Runtime, old: str, new: str, feed: Feed) -> float:
 
 
 @_reporting
-def seconds(runtime: Runtime, path: str, feed: Feed, most: float) -> float:
-    """The median of a few runs, which stop once they have taken `most` seconds."""
-    sample = _runner(runtime, path).prepare(feed)
-    times = [sample()]
-    while len(times) < 9 and sum(times) < most:
-        times.append(sample())
-    return statistics.median(times)
+def seconds(runtime: Runtime, path: str, feed: Feed) -> float:
+    """The time of a model that runs alone, from a few runs."""
+    timer = _runner(runtime, path).prepare(feed)
+    if runtime.name == "jax":
+        # XLA's times scatter more, and the least of many predicts better than the median of few.
+        return min(_samples(timer, count=40, total=0.1))
+    return statistics.median(_samples(timer, count=9, total=0.02))
+
+
+def _samples(timer: Callable[[], float], count: int, total: float) -> list[float]:
+    times = [timer()]
+    while len(times) < count and sum(times) < total:
+        times.append(timer())
+    return times
 
 
 @_reporting
