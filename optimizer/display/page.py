@@ -13,7 +13,8 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c2430; background: #fff }
 table { border-collapse: collapse } th { text-align: left }
-td, th { padding: .2rem .9rem .2rem 0; vertical-align: top; overflow-wrap: anywhere }
+td, th { padding: .2rem .9rem .2rem 0; vertical-align: top }
+td:first-child, td:last-child { overflow-wrap: anywhere }
 tr + tr td { border-top: 1px solid #e3e7ec }
 section { border: 1px solid #d5dbe3; border-radius: 6px; padding: 0 1rem 1rem; margin: 1rem 0 }
 .pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem }
