@@ -36,9 +36,7 @@ LARGE = {"dims": {"n": 256}, "time_limit": 25}
 def test_each_target_finds_a_plain_win(target):
     result = optimizer.optimize(model := linear_chain(256), target=target, **LARGE)
     report = result.report
-    assert result.status == "faster"
-    # Beside other tests, a stalled timing of one kernel can make two products look cheapest.
-    assert operators(result)["MatMul"] in ((1,) if target == "static" else (1, 2))
+    assert (result.status, operators(result)["MatMul"]) == ("faster", 1)
     assert report.error <= report.allowed_error
     assert [latency.sizes["x"][0] for latency in report.latencies] == [256, 128] * (
         target != "static"
